@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
+from mfgnn.errors import InputError
+
 
 def choose(what: str, name: Any, options: Iterable[str]) -> str:
     """The option that ``name`` spells in any letter case; a near miss is suggested."""
@@ -18,7 +20,7 @@ def choose(what: str, name: Any, options: Iterable[str]) -> str:
         return spellings[typed]
     near = difflib.get_close_matches(typed, spellings, n=1)
     hint = f"Did you mean {spellings[near[0]]!r}? " if near else ""
-    raise ValueError(f"Unknown {what} {name!r}. {hint}Choose from {', '.join(options)}.")
+    raise InputError(f"Unknown {what} {name!r}. {hint}Choose from {', '.join(options)}.")
 
 
 def positive(what: str, value: Any) -> float:
@@ -28,7 +30,7 @@ def positive(what: str, value: Any) -> float:
     except (TypeError, ValueError):
         number = math.nan
     if not 0 < number < math.inf:
-        raise ValueError(f"{what} must be a positive, finite number, not {value!r}.")
+        raise InputError(f"{what} must be a positive, finite number, not {value!r}.")
     return number
 
 
@@ -36,7 +38,7 @@ def count(what: str, value: Any, *, least: int = 1) -> int:
     """``value`` as an int, if it is a whole number of at least ``least``."""
     whole = isinstance(value, numbers.Real) and float(value).is_integer()
     if not whole or isinstance(value, bool) or value < least:
-        raise ValueError(f"{what} must be a whole number of at least {least}, not {value!r}.")
+        raise InputError(f"{what} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 
 
@@ -44,5 +46,5 @@ def random_key(key: Any) -> Any:
     """``key``, if it is one JAX random key, of the new or the old kind."""
     typed = str(getattr(key, "dtype", "")).startswith("key")
     if getattr(key, "shape", None) != (() if typed else (2,)):
-        raise ValueError(f"key must be one random key, such as jax.random.key(0), not {key!r}.")
+        raise InputError(f"key must be one random key, such as jax.random.key(0), not {key!r}.")
     return key

@@ -7,6 +7,8 @@ import statistics
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mfgnn.errors import InputError
+
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Estimate:
@@ -29,14 +31,14 @@ class Estimate:
         """The mean of independent terms."""
         terms = np.asarray(terms, dtype=np.float64)
         if terms.size < 2:
-            raise ValueError(f"A standard error needs at least 2 terms, not {terms.size}.")
+            raise InputError(f"A standard error needs at least 2 terms, not {terms.size}.")
         stderr = float(terms.std(ddof=1)) / math.sqrt(terms.size)
         return cls(float(terms.mean()), stderr, terms=terms, unconverged=unconverged)
 
     def interval(self, level: float = 0.95) -> tuple[float, float]:
         """The normal confidence interval at this level."""
         if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, not {level!r}.")
+            raise InputError(f"level must lie between 0 and 1, not {level!r}.")
         half_width = statistics.NormalDist().inv_cdf((1 + level) / 2) * self.stderr
         return self.value - half_width, self.value + half_width
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from mfgnn.dynamics.encoding import decode_run, encode_run
 from mfgnn.dynamics.run import Run
+from mfgnn.errors import InputError
 from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.graphs.schema import Schema
@@ -38,7 +39,7 @@ def save(
     elif isinstance(result, GibbsMeasure):
         kind, stored = "gibbs measure", _encode_exact(result, result)
     else:
-        raise ValueError(
+        raise InputError(
             "save(path, result) takes a cloud, a run, an exact solution or its measure, "
             f"not a {type(result).__name__}."
         )
@@ -58,7 +59,7 @@ def restore(path: str | os.PathLike, *, model: Model | None = None) -> Any:
     if kind == "cloud":
         return decode_cloud(settings, arrays, model)
     if kind not in _EXACT:
-        raise ValueError(f"{path} holds a {kind}, which this mfgnn cannot read. Upgrade mfgnn.")
+        raise InputError(f"{path} holds a {kind}, which this mfgnn cannot read. Upgrade mfgnn.")
     prior = dict(settings["prior"])
     return _EXACT[kind].from_stored(
         settings["result"],

@@ -9,7 +9,8 @@ import mfgnn as mf
 
 PACKAGE = Path(mf.__file__).parent
 LAYERS = [
-    *("arguments", "estimate", "progress", "storage", "graphs", "model", "embedding", "measure"),
+    *("errors", "arguments", "estimate", "progress", "storage", "graphs", "model"),
+    *("embedding", "measure"),
     *("dynamics", "gibbs", "saving", "learners", "generalization", "report", "studies", "cli"),
     "__main__",
 ]

@@ -8,6 +8,7 @@ import mfgnn as mf
 from mfgnn.arguments import choose, count, positive
 from mfgnn.cli.options import ProblemOptions
 from mfgnn.cli.run import INTEGRATORS
+from mfgnn.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,7 +57,7 @@ class Gibbs(ProblemOptions):
                 progress=not self.quiet,
             )
             if not exact.converged:
-                raise ValueError(exact.message)
+                raise InputError(exact.message)
             study = equilibrate(
                 problem,
                 exact,

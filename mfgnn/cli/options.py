@@ -8,6 +8,7 @@ import tyro
 
 import mfgnn as mf
 from mfgnn.arguments import choose, count, positive
+from mfgnn.errors import InputError
 from mfgnn.storage.atomic import check_target
 from mfgnn.storage.summary import write_summary
 from mfgnn.storage.versions import library_versions
@@ -103,7 +104,7 @@ class ProblemOptions(DataOptions):
         import jax
 
         if count("--seed", self.seed, least=0) >= 2**32:
-            raise ValueError(f"--seed must be below 2^32, not {self.seed}.")
+            raise InputError(f"--seed must be below 2^32, not {self.seed}.")
         return jax.random.split(jax.random.key(self.seed), number)
 
     def check_output(self, *names: str) -> None:
@@ -112,7 +113,7 @@ class ProblemOptions(DataOptions):
             return
         for path in (self.out.expanduser() / name for name in names):
             if path.is_file() and not self.overwrite:
-                raise ValueError(
+                raise InputError(
                     f"{path} already exists. Choose another --out, or add --overwrite."
                 )
             check_target(path, overwrite=True)
@@ -136,6 +137,6 @@ def _number(text: str) -> float:
     try:
         return float(text)
     except ValueError:
-        raise ValueError(
+        raise InputError(
             f"--output-bound must be a positive number or none, not {text!r}."
         ) from None

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mfgnn.errors import InputError
+
 if TYPE_CHECKING:
     from mfgnn.studies.reproduction import Grid
 
@@ -45,7 +47,7 @@ class Reproduce:
         if not self.redraw:
             self._train(self._grid(), out)
         elif self != Reproduce(redraw=True, out=self.out, quiet=self.quiet):
-            raise ValueError("--redraw draws all that the folder holds. Give it only --out.")
+            raise InputError("--redraw draws all that the folder holds. Give it only --out.")
         tables = reproduction.report(out)
         if not self.quiet:
             for table in tables:
@@ -56,7 +58,7 @@ class Reproduce:
         from mfgnn.studies.reproduction import FULL, QUICK, SLIDES
 
         if self.full and self.quick:
-            raise ValueError("--full and --quick are two sizes. Give only one.")
+            raise InputError("--full and --quick are two sizes. Give only one.")
         grid = FULL if self.full else QUICK if self.quick else SLIDES
         return dataclasses.replace(
             grid,

@@ -8,6 +8,7 @@ from typing import Any
 import mfgnn as mf
 from mfgnn.arguments import choose, count
 from mfgnn.cli.options import ProblemOptions
+from mfgnn.errors import InputError
 
 # The table needs exact predictions of the time average, whose cost grows with its size.
 AVERAGED_PARTICLES = 2**17
@@ -71,7 +72,7 @@ class Run(ProblemOptions):
         with warnings.catch_warnings(action="ignore", category=mf.ConvergenceWarning):
             run = mf.simulate(problem, key=run_key, mesh=mesh, **self._dynamics())
         if run.status == "diverged":
-            raise ValueError(run.message)
+            raise InputError(run.message)
         if jax.process_index() > 0:
             return
         assessment = assess(problem, run, test)
@@ -94,7 +95,7 @@ class Run(ProblemOptions):
             }
             train, test = data, mf.load(self.test, like=data, **lenient)  # type: ignore[arg-type]
         if min(len(train), len(test)) < 2:
-            raise ValueError(
+            raise InputError(
                 f"The gap needs two graphs to train on and two to test on, not {len(train)} and "
                 f"{len(test)}. Use more graphs, or another --train-fraction."
             )

@@ -21,6 +21,7 @@ from mfgnn.dynamics.stationarity import Mixing
 from mfgnn.dynamics.step_size import Check
 from mfgnn.embedding.node_types import NodeTypes
 from mfgnn.embedding.pooling import DensePooling
+from mfgnn.errors import InputError
 from mfgnn.model.networks import Network
 from mfgnn.storage.archive import Archive, read_archive, write_archive
 from mfgnn.storage.atomic import check_target
@@ -88,15 +89,15 @@ class Checkpoints:
     def _require_same_run(self, saved: dict[str, Any] | None) -> None:
         advice = "Choose another file, or ask to overwrite it."
         if saved is None:
-            raise ValueError(f"{self._path} is not a checkpoint. {advice}")
+            raise InputError(f"{self._path} is not a checkpoint. {advice}")
         for name, value in self._identity.items():
             if (before := saved["identity"].get(name)) != value:
                 values = "" if str(value).startswith("#") else f" ({before}, now {value})"
-                raise ValueError(
+                raise InputError(
                     f"{self._path} is from a run with a different {name}{values}. {advice}"
                 )
         if saved["step"] > self._simulation.settings.limit:
-            raise ValueError(f"{self._path} is already at step {saved['step']:,}. {advice}")
+            raise InputError(f"{self._path} is already at step {saved['step']:,}. {advice}")
 
 
 def _identity(simulation: Simulation) -> dict[str, Any]:

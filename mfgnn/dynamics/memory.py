@@ -5,6 +5,7 @@ import math
 import jax
 import psutil
 
+from mfgnn.errors import InputError
 from mfgnn.measure.problem import Problem
 from mfgnn.model.neuron import particle_template
 
@@ -29,7 +30,7 @@ def require_memory(problem: Problem, total_particles: int, moments: int) -> None
     statistics = jax.local_devices()[0].memory_stats() or {}
     available = statistics.get("bytes_limit", psutil.virtual_memory().total)
     if needed > available:
-        raise ValueError(
+        raise InputError(
             f"{total_particles:,} particles need about {needed / 1e9:,.1f} GB, and there are "
             f"{available / 1e9:,.1f} GB. Use fewer particles or replicas, or a lower max_averaged."
         )

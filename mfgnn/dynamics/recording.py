@@ -9,6 +9,7 @@ import numpy as np
 
 from mfgnn.dynamics.run import History
 from mfgnn.dynamics.settings import GRID
+from mfgnn.errors import InputError
 from mfgnn.measure.cloud import ParticleCloud
 
 
@@ -51,7 +52,7 @@ class Recorder:
 
     def __init__(self, observe: Callable[[ParticleCloud], Any] | None) -> None:
         if observe is not None and not callable(observe):
-            raise ValueError(f"observe must be a function of a cloud, not {observe!r}.")
+            raise InputError(f"observe must be a function of a cloud, not {observe!r}.")
         self._observe = observe and jax.jit(lambda clouds: jax.lax.map(observe, clouds))
         self.columns: dict[str, list[Any]] = {
             name: [] for name in (*self.SCALARS, "risk", "observed")
@@ -61,7 +62,7 @@ class Recorder:
         observed = self._observe and jax.device_get(self._observe(clouds()))
         named = observed.values() if isinstance(observed, dict) else [observed]
         if self._observe and not all(isinstance(value, np.ndarray) for value in named):
-            raise ValueError("observe must return an array, or a dict of arrays.")
+            raise InputError("observe must return an array, or a dict of arrays.")
         for name, value in {**values, "observed": observed}.items():
             self.columns[name].append(value)
 

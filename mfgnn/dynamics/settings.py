@@ -11,6 +11,7 @@ import numpy as np
 
 from mfgnn.arguments import count, positive
 from mfgnn.dynamics.integrators.base import Integrator
+from mfgnn.errors import InputError
 
 # Predictions and clouds are sampled, and checks made, only at multiples of this many steps.
 GRID = 10
@@ -43,11 +44,11 @@ class Settings:
             object.__setattr__(self, name, check(name, getattr(self, name)))
         check_integrator(self.integrator)
         if self.burn_in is not None and self.burn_in >= self.limit:
-            raise ValueError(f"burn_in={self.burn_in} leaves none of the {self.limit} steps.")
+            raise InputError(f"burn_in={self.burn_in} leaves none of the {self.limit} steps.")
         if self.batch_size is not None and self.integrator.target_acceptance is not None:
-            raise ValueError("A Metropolis step needs all graphs. Leave batch_size out.")
+            raise InputError("A Metropolis step needs all graphs. Leave batch_size out.")
         if self.num_steps is None and self.annealed >= self.limit:
-            raise ValueError(
+            raise InputError(
                 f"anneal ends at {self.alphas(self.limit - 1, 1)[0]:.6g}, not at the problem's "
                 f"alpha={self.alpha:g}, so the run cannot converge. Change it, or give num_steps."
             )
@@ -77,19 +78,19 @@ class Settings:
         if self.anneal is None:
             return np.array([self.alpha], np.float32)
         if not callable(self.anneal):
-            raise ValueError("anneal must map a step to α, as an optax schedule does.")
+            raise InputError("anneal must map a step to α, as an optax schedule does.")
         table = np.asarray(jax.vmap(self.anneal)(jnp.arange(self.limit)), np.float32)
         if table.ndim != 1 or not (np.isfinite(table).all() and table.min() >= 0):
-            raise ValueError("anneal must give one finite α, not negative, for every step.")
+            raise InputError("anneal must give one finite α, not negative, for every step.")
         return table
 
 
 def check_integrator(integrator: Any) -> None:
     """Raises a ValueError unless compiled code can take this as an integrator."""
     if not isinstance(integrator, Integrator):
-        raise ValueError(f"integrator must be an Integrator, such as BAOAB(), not {integrator!r}.")
+        raise InputError(f"integrator must be an Integrator, such as BAOAB(), not {integrator!r}.")
     if not isinstance(integrator, Hashable):
-        raise ValueError("The integrator must be hashable: make it a frozen dataclass.")
+        raise InputError("The integrator must be hashable: make it a frozen dataclass.")
 
 
 def _optional(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:

@@ -20,6 +20,7 @@ from mfgnn.dynamics.settings import GRID, Settings
 from mfgnn.dynamics.simulation import Simulation
 from mfgnn.dynamics.start import plan_start
 from mfgnn.embedding.devices import flatten_mesh
+from mfgnn.errors import InputError
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
 from mfgnn.progress import Progress
@@ -81,7 +82,7 @@ def simulate(
         ConvergenceWarning: If the step was too large, or the run reached ``max_steps``.
     """
     if not isinstance(problem, Problem):
-        raise ValueError(f"simulate takes a Problem(data, model, alpha), not {problem!r}.")
+        raise InputError(f"simulate takes a Problem(data, model, alpha), not {problem!r}.")
     settings = Settings(
         alpha=float(problem.alpha),
         integrator=integrator,

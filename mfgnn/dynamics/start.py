@@ -11,6 +11,7 @@ from mfgnn.arguments import count
 from mfgnn.dynamics.integrators.base import Integrator, reflect
 from mfgnn.dynamics.replicas import to_host
 from mfgnn.dynamics.run import Run
+from mfgnn.errors import InputError
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
 from mfgnn.model.neuron import Params
@@ -59,19 +60,19 @@ def plan_start(problem: Problem, init: Any, num_particles: Any, num_replicas: An
     run = init if isinstance(init, Run) else None
     cloud = run.measure if run else init
     if not isinstance(cloud, ParticleCloud):
-        raise ValueError(
+        raise InputError(
             f"init must be a run or a ParticleCloud, not {type(init).__name__}. "
             "problem.cloud(params) makes a cloud of parameters."
         )
     problem.check_measure(cloud)
     if particles not in (None, cloud.num_particles):
-        raise ValueError(f"init has {cloud.num_particles} particles, not {particles}.")
+        raise InputError(f"init has {cloud.num_particles} particles, not {particles}.")
     if cloud.num_replicas is not None and replicas not in (None, cloud.num_replicas):
-        raise ValueError(f"init has {cloud.num_replicas} replicas, not {replicas}.")
+        raise InputError(f"init has {cloud.num_replicas} replicas, not {replicas}.")
     low, high = np.array(problem.prior.walls or (-np.inf, np.inf), np.float32)
     for leaf in jax.tree.leaves(to_host(cloud.params)):
         if not (np.isfinite(leaf).all() and low <= leaf.min() and leaf.max() <= high):
-            raise ValueError(
+            raise InputError(
                 f"init has parameters that are not finite or that {problem.prior} rules out."
             )
     return Start(cloud.num_particles, replicas or cloud.num_replicas, cloud, run)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from mfgnn.arguments import count
 from mfgnn.embedding.base import Embedding, pytree, static
 from mfgnn.embedding.tiles import pad_particles
+from mfgnn.errors import InputError
 from mfgnn.model.neuron import Params, count_particles
 
 AXIS = "devices"
@@ -34,14 +35,14 @@ def use_cpu_cores(num_devices: int | None = None) -> Mesh:
     try:
         jax.config.update("jax_num_cpu_devices", count("num_devices", num_devices))
     except RuntimeError:
-        raise ValueError("Call use_cpu_cores before JAX's first operation.") from None
+        raise InputError("Call use_cpu_cores before JAX's first operation.") from None
     return Mesh(jax.devices(), (AXIS,))
 
 
 def flatten_mesh(mesh: Mesh | None) -> Mesh | None:
     """The devices of any mesh along one automatic axis, or None if there is nothing to split."""
     if mesh is not None and not isinstance(mesh, Mesh):
-        raise ValueError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}.")
+        raise InputError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}.")
     return None if mesh is None or mesh.size == 1 else Mesh(mesh.devices.ravel(), (AXIS,))
 
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from mfgnn.embedding.base import Embedding, pytree, static
 from mfgnn.embedding.tiles import map_tiles, matmul, precision, sum_tiles
+from mfgnn.errors import InputError
 from mfgnn.model.neuron import Model, Params
 
 
@@ -45,7 +46,7 @@ class JraphBatch(Embedding):
         with jax.default_matmul_precision(precision()):
             values = self.model.apply(particle, self.graphs)
         if values.shape != (self.num_graphs + 1,):
-            raise ValueError(
+            raise InputError(
                 "A neuron's apply must return one number for each graph of the batch: shape "
                 f"({self.num_graphs + 1},), not {values.shape}."
             )

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from mfgnn.arguments import count
+from mfgnn.errors import InputError
 from mfgnn.estimate import Estimate
 from mfgnn.generalization import bounds, gap
 from mfgnn.generalization.estimating.folds import checked_folds
@@ -63,7 +64,7 @@ def survey(
     # As counts over all graphs, the split has the constants and the shapes of the fresh samples.
     problem, n = population.replace(counts=np.bincount(train, minlength=len(data))), len(train)
     if min(n, len(test)) < 2:
-        raise ValueError(
+        raise InputError(
             f"The gap needs two graphs to train on and two to test on, not {n} and {len(test)}. "
             "Use more graphs, or another fraction."
         )

@@ -9,6 +9,7 @@ import jax.scipy.special
 import numpy as np
 import scipy.special
 
+from mfgnn.errors import InputError
 from mfgnn.gibbs.backend import log_sum_exp, namespace
 from mfgnn.gibbs.output_weight import OutputWeight
 from mfgnn.model.activations import ACTIVATIONS
@@ -51,11 +52,11 @@ class Family:
     def of(cls, model: Model, prior: Prior) -> "Family":
         """Raises a ValueError that names a model or a prior that the solver cannot integrate."""
         if not isinstance(model, Network):
-            raise ValueError(
+            raise InputError(
                 f"The exact solver needs GCN or MPGNN, not {model!r}. Use simulate or Langevin."
             )
         if not isinstance(prior, Gaussian | Uniform):
-            raise ValueError(
+            raise InputError(
                 f"The exact solver needs a Gaussian or Uniform prior, not {prior!r}. "
                 "Use simulate or Langevin."
             )

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.gibbs.risk import host_terms
 from mfgnn.gibbs.solver import check_problem, solve
@@ -44,7 +45,7 @@ def induced_measure(
     check_problem(problem)
     given = np.asarray(problem.predict(source) if isinstance(source, Measure) else source, float)
     if given.shape != problem.labels.shape or not np.isfinite(given).all():
-        raise ValueError(
+        raise InputError(
             f"Expected {len(problem.labels)} finite predictions, one for each graph, and got an "
             f"array of shape {given.shape}. Of replicas, take measure[r] or measure.pooled()."
         )

@@ -11,6 +11,7 @@ import numpy as np
 from mfgnn.arguments import count, random_key
 from mfgnn.embedding.base import Embedding, pytree, static
 from mfgnn.embedding.tiles import map_tiles, matmul, particles_per_tile
+from mfgnn.errors import InputError
 from mfgnn.gibbs import traced
 from mfgnn.gibbs.backend import is_traced, namespace, only_if
 from mfgnn.gibbs.density import Density
@@ -74,7 +75,7 @@ class GibbsMeasure(Measure):
     def sample(self, key: jax.Array, n: int) -> jax.Array:
         """``n`` independent neurons, as an array of n × (dim + 1). It runs on the host."""
         if is_traced(self, key):
-            raise ValueError("A Gibbs measure draws samples on the host: call it outside jit.")
+            raise InputError("A Gibbs measure draws samples on the host: call it outside jit.")
         generator = np.random.default_rng(np.asarray(jax.random.key_data(random_key(key))))
         host = self._on_host()
         known = host._latent, host._masses.mass, host._field
@@ -84,7 +85,7 @@ class GibbsMeasure(Measure):
         """log m(w), which JAX can differentiate, for neurons (u, b) along the last axis."""
         size = self._types.shape[-1] + 1
         if np.shape(params)[-1:] != (size,):
-            raise ValueError(f"A neuron has {size} parameters, but these are {np.shape(params)}.")
+            raise InputError(f"A neuron has {size} parameters, but these are {np.shape(params)}.")
         numpy = jnp if self._in_jax(params) else np
         params = numpy.asarray(params, float)
         field = self._field_at(params.reshape(-1, size)[:, :-1]).reshape(params.shape[:-1])
@@ -119,7 +120,7 @@ class GibbsMeasure(Measure):
     ) -> "GibbsMeasure":
         """The inverse of `to_stored`."""
         if settings["version"] > FORMAT_VERSION:
-            raise ValueError("This Gibbs measure was saved by a newer mfgnn. Upgrade mfgnn.")
+            raise InputError("This Gibbs measure was saved by a newer mfgnn. Upgrade mfgnn.")
         leaves = {name: arrays[name[1:]] for name in _ARRAYS}
         return cls(**leaves, model=model, prior=Family.of(model, prior).prior, schema=schema)
 
@@ -137,7 +138,7 @@ class GibbsMeasure(Measure):
     @property
     def _masses(self) -> Masses:
         if self._field.ndim > 1:
-            raise ValueError("These are many measures from vmap: use them inside vmap as well.")
+            raise InputError("These are many measures from vmap: use them inside vmap as well.")
         return self._family.weigh(self._log_weights, self._field)
 
     @property
@@ -169,9 +170,9 @@ class GibbsMeasure(Measure):
 
     def _check_comparable(self, other: "GibbsMeasure") -> None:
         if not isinstance(other, GibbsMeasure):
-            raise ValueError(f"Expected a Gibbs measure, such as exact.measure, not {other!r}.")
+            raise InputError(f"Expected a Gibbs measure, such as exact.measure, not {other!r}.")
         if self._family != other._family:
-            raise ValueError(
+            raise InputError(
                 f"A divergence needs one model and prior, but one measure has {self.model} and "
                 f"{self.prior}, and the other {other.model} and {other.prior}."
             )

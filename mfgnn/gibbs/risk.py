@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.gibbs.backend import float64
 from mfgnn.model.losses import FunctionLoss, Logistic, Loss, Squared
 
@@ -50,7 +51,7 @@ def check_convex(loss: Loss, labels: Any) -> None:
     if (np.diff(slopes) < -1e-9 * (1 + np.abs(slopes[:, 1:]))).any():
         plain = isinstance(loss, FunctionLoss)
         name = getattr(vars(loss)["function"], "__name__", loss) if plain else loss
-        raise ValueError(
+        raise InputError(
             f"The exact solver needs a loss that is convex in the prediction, and {name} is not. "
             "Use simulate or Langevin."
         )

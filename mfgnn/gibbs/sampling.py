@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.gibbs.density import Density
 from mfgnn.gibbs.mixture import fit_mixture
 
@@ -26,7 +27,7 @@ def draw(
     proposal = fit_mixture(latent, mass, known, mirrored=family.mirrored, generator=generator)
     ceiling = _ceiling(known - proposal.log_density(latent), mass)
     if not abs(ceiling) < math.log(_MOST_TRIALS_EACH):
-        raise ValueError(
+        raise InputError(
             "This measure cannot be sampled, because its integration rule does not resolve it. "
             "Solve again with a larger max_points or a lower alpha."
         )

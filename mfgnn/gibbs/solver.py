@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mfgnn.arguments import count, positive
+from mfgnn.errors import InputError
 from mfgnn.gibbs.backend import is_traced
 from mfgnn.gibbs.risk import Terms, check_convex, host_terms
 from mfgnn.gibbs.search import Search, Start
@@ -66,14 +67,14 @@ def solve_gibbs(
 
 def check_problem(problem: Any) -> None:
     if not isinstance(problem, Problem):
-        raise ValueError(f"Expected a Problem, not {problem!r}.")
+        raise InputError(f"Expected a Problem, not {problem!r}.")
     if is_traced(problem):
-        raise ValueError("This runs on the host. Under jit or vmap, use the fit of a tuned Exact.")
+        raise InputError("This runs on the host. Under jit or vmap, use the fit of a tuned Exact.")
 
 
 def checked_tolerance(tolerance: float) -> float:
     if positive("tolerance", tolerance) < _FINEST:
-        raise ValueError(
+        raise InputError(
             f"tolerance must be at least {_FINEST:g}, because node embeddings are rounded to "
             f"float32, not {tolerance!r}."
         )
@@ -123,10 +124,10 @@ def solve(
 
 def _start(init: GibbsSolution, problem: Problem, search: Search) -> Start | None:
     if not isinstance(init, GibbsSolution):
-        raise ValueError(f"init must be a result of solve_gibbs, not {init!r}.")
+        raise InputError(f"init must be a result of solve_gibbs, not {init!r}.")
     if not init.converged:
         return None
     same = init.measure._family == search.family and len(init.predictions) == len(problem.labels)
     if not (same and np.array_equal(init.measure._types, search.types.exact.types)):
-        raise ValueError("init must be a solution for the same graphs, model and prior.")
+        raise InputError("init must be a solution for the same graphs, model and prior.")
     return init.measure, init.dual_variables, min(init.alpha, float(problem.alpha))

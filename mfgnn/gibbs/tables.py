@@ -11,6 +11,7 @@ from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.batches import Batches
 from mfgnn.embedding.node_types import NodeTypes
 from mfgnn.embedding.pooling import DensePooling, SparsePooling
+from mfgnn.errors import InputError
 from mfgnn.gibbs.backend import is_traced
 from mfgnn.gibbs.family import Family, Masses
 from mfgnn.gibbs.rules import thin
@@ -41,7 +42,7 @@ def as_node_types(embedding: Embedding) -> NodeTypes:
     if isinstance(embedding, NodeTypes):
         return embedding
     if not (isinstance(embedding, Batches) and isinstance(embedding.parts, NodeTypes)):
-        raise ValueError("A Gibbs measure needs the graphs, or the embedding of a new Problem.")
+        raise InputError("A Gibbs measure needs the graphs, or the embedding of a new Problem.")
     parts = embedding.parts
     assert isinstance(parts.pooling, SparsePooling)
     leaves: Any = parts.points, embedding.slots, parts.pooling.graphs, parts.pooling.types

@@ -8,6 +8,7 @@ import numpy as np
 
 from mfgnn.arguments import random_key
 from mfgnn.embedding.node_types import NodeTypes
+from mfgnn.errors import InputError
 from mfgnn.gibbs.adaptation import Designer
 from mfgnn.gibbs.family import Family
 from mfgnn.gibbs.measure import GibbsMeasure
@@ -43,7 +44,7 @@ def shared_rule(
     def measures_on(rule: Rule, states: Sequence[State]) -> list[GibbsMeasure]:
         measures = [search.measure(state, rule) for state in states]
         if not all(measure._density.growth(generator) < 1 for measure in measures):
-            raise ValueError(
+            raise InputError(
                 "With an unbounded activation and output_bound=None, some samples of this problem "
                 "have no Gibbs measure that Exact can find. Set output_bound, or lower alpha."
             )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mfgnn.arguments import count
+from mfgnn.errors import InputError
 from mfgnn.graphs.batches import starts
 from mfgnn.graphs.raw import RawGraphs
 from mfgnn.graphs.targets import symbols
@@ -24,7 +25,7 @@ def read_arrays(
 ) -> RawGraphs:
     """See `GraphDataset.from_arrays`."""
     if (adjacency is None) == (edges is None):
-        raise ValueError("Give either adjacency or edges, with one array for each graph.")
+        raise InputError("Give either adjacency or edges, with one array for each graph.")
     sizes: dict[str, list[int]] = {}
     weights = None
     if adjacency is not None:
@@ -35,10 +36,10 @@ def read_arrays(
     elif edges is not None:
         pairs = [_pairs(ends, graph) for graph, ends in enumerate(edges)]
     if not pairs:
-        raise ValueError(f"{source} holds no graph.")
+        raise InputError(f"{source} holds no graph.")
     if num_nodes is not None:
         if not np.iterable(num_nodes):
-            raise ValueError(f"num_nodes needs one size for each graph, not only {num_nodes!r}.")
+            raise InputError(f"num_nodes needs one size for each graph, not only {num_nodes!r}.")
         sizes["num_nodes"] = [count("num_nodes", size, least=0) for size in num_nodes]
     attributes = categories = None
     if features is not None:
@@ -67,12 +68,12 @@ def stack_rows(arrays: Iterable[Any], what: str, dtype: type) -> tuple[np.ndarra
         try:
             block: np.ndarray = np.asarray(values, dtype)
         except (TypeError, ValueError):
-            raise ValueError(
+            raise InputError(
                 f"The {what} of graph {graph} are not rows of numbers of one length. Give "
                 "categories as node_labels."
             ) from None
         if block.ndim not in (1, 2) or block.shape[1:] == (0,):
-            raise ValueError(
+            raise InputError(
                 f"The {what} of graph {graph} have shape {block.shape}, not (nodes, columns). "
                 "Give one array for each graph."
             )
@@ -80,7 +81,7 @@ def stack_rows(arrays: Iterable[Any], what: str, dtype: type) -> tuple[np.ndarra
         if len(block):
             blocks.append(block.reshape(len(block), -1))
             if blocks[-1].shape[1] != blocks[0].shape[1]:
-                raise ValueError(
+                raise InputError(
                     f"The {what} of graph {graph} have {blocks[-1].shape[1]} columns, but those "
                     f"before it have {blocks[0].shape[1]}."
                 )
@@ -91,7 +92,7 @@ def all_or_none(values: list[Any], what: str) -> list[Any] | None:
     """The values if every graph has one, and None if no graph has."""
     missing = [graph for graph, value in enumerate(values) if value is None]
     if 0 < len(missing) < len(values):
-        raise ValueError(f"Graph {missing[0]} has no {what}, but other graphs do.")
+        raise InputError(f"Graph {missing[0]} has no {what}, but other graphs do.")
     return None if missing else values
 
 
@@ -99,7 +100,7 @@ def single_targets(values: list[Any] | None) -> list[Any] | None:
     """The one value in each graph's array of targets."""
     for graph, value in enumerate(values or ()):
         if np.size(value) != 1:
-            raise ValueError(
+            raise InputError(
                 f"Graph {graph} has {np.size(value)} targets, and a task has one for each graph. "
                 "Give them as labels."
             )
@@ -120,7 +121,7 @@ def _entries(matrix: Any, graph: int) -> tuple[int, np.ndarray, np.ndarray]:
     dense = not hasattr(matrix, "tocoo")
     matrix = np.asarray(matrix) if dense else matrix.tocoo()
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
-        raise ValueError(
+        raise InputError(
             f"The adjacency matrix of graph {graph} has shape {matrix.shape}. Give one square "
             "matrix for each graph."
         )
@@ -133,29 +134,29 @@ def _pairs(edges: Any, graph: int) -> np.ndarray:
     try:
         ends = np.asarray(edges, np.float64)
     except (TypeError, ValueError):
-        raise ValueError(f"The edges of graph {graph} must be pairs of node numbers.") from None
+        raise InputError(f"The edges of graph {graph} must be pairs of node numbers.") from None
     if not ends.size:
         return np.empty((0, 2), np.int64)
     if ends.ndim != 2 or ends.shape[1] != 2:
-        raise ValueError(
+        raise InputError(
             f"The edges of graph {graph} have shape {ends.shape}, not (edges, 2). Give one array "
             "of node pairs for each graph, without weights."
         )
     if not np.all((ends == np.rint(ends)) & (np.abs(ends) < 2**53)):
-        raise ValueError(f"The edges of graph {graph} must be pairs of whole node numbers.")
+        raise InputError(f"The edges of graph {graph} must be pairs of whole node numbers.")
     return ends.astype(np.int64)
 
 
 def _agreed_sizes(sizes: dict[str, list[int]], num_graphs: int) -> np.ndarray:
     if not sizes:
-        raise ValueError("Edges alone do not show isolated nodes. Give num_nodes or features too.")
+        raise InputError("Edges alone do not show isolated nodes. Give num_nodes or features too.")
     first, n_node = next(iter(sizes.items()))
     for name, other in sizes.items():
         if len(other) != num_graphs:
-            raise ValueError(f"There are {num_graphs:,} graphs, but {name} has {len(other):,}.")
+            raise InputError(f"There are {num_graphs:,} graphs, but {name} has {len(other):,}.")
         if (differ := np.flatnonzero(np.not_equal(n_node, other))).size:
             graph = differ[0]
-            raise ValueError(
+            raise InputError(
                 f"Graph {graph} has {n_node[graph]} nodes by its {first}, but {other[graph]} by "
                 f"its {name}."
             )
@@ -167,7 +168,7 @@ def _global_ends(pairs: list[np.ndarray], n_node: np.ndarray) -> np.ndarray:
     graph = np.repeat(np.arange(len(pairs)), [len(block) for block in pairs])
     if (outside := np.argwhere((ends < 0) | (ends >= n_node[graph, None]))).size:
         edge, side = outside[0]
-        raise ValueError(
+        raise InputError(
             f"Graph {graph[edge]} has an edge to node {ends[edge, side]}, which does not exist: "
             f"its {n_node[graph[edge]]} nodes are numbered from 0."
         )

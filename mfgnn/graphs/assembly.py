@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypedDict
 import jraph
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.graphs import batches
 from mfgnn.graphs.features import encode_features, fit_columns
 from mfgnn.graphs.raw import RawGraphs, notice
@@ -55,7 +56,7 @@ def assemble(
         if (scale and schema.scaling is None and schema.attributes) or (
             regression and schema.classes is not None
         ):
-            raise ValueError("like= fixes the scaling and the targets: set those on the first set.")
+            raise InputError("like= fixes the scaling and the targets: set those on the first set.")
     graphs = batches.pack(
         encode_features(schema, raw, degrees), senders, receivers, raw.n_node[kept]
     )
@@ -80,7 +81,7 @@ def label(graphs: jraph.GraphsTuple, targets: np.ndarray, schema: Schema, source
 def _schema_of(like: Any) -> Schema:
     schema = getattr(like, "schema", like)
     if not isinstance(schema, Schema):
-        raise ValueError(
+        raise InputError(
             "like= takes a data set or a model trained on one, but this "
             f"{type(like).__name__} has no feature columns."
         )
@@ -90,12 +91,12 @@ def _schema_of(like: Any) -> Schema:
 def _graphs_with_nodes(raw: RawGraphs, drop_empty: bool) -> np.ndarray:
     kept = raw.n_node > 0
     if not kept.any():
-        raise ValueError(f"{raw.source} holds no graph with nodes.")
+        raise InputError(f"{raw.source} holds no graph with nodes.")
     if not kept.all() and not drop_empty:
         doubt = ", unless a file is cut short or there are labels to spare"
         cause = "" if kept[-1] or not raw.first_graph else doubt
         empty = (np.flatnonzero(~kept) + raw.first_graph).tolist()
-        raise ValueError(
+        raise InputError(
             f"{raw.source} has {len(empty):,} graph{'s' * (len(empty) > 1)} with no nodes: number "
             f"{listing(empty, 5)}, counting from {raw.first_graph}. Leave such graphs out with "
             f"drop_empty=True (--drop-empty){cause}."
@@ -107,7 +108,7 @@ def _check_edge_values(values: np.ndarray, source: str) -> None:
     if values.shape[1] > 1:
         notice(f"{source} has edge attributes. The models do not use them, so they are left out.")
     elif np.any(values != 1):
-        raise ValueError(
+        raise InputError(
             f"{source} has edge weights other than 1, and the models take unweighted graphs. "
             "Count every edge as 1 with ignore_edge_weights=True (--ignore-edge-weights)."
         )

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import jraph
 import numpy as np
 
+from mfgnn.errors import InputError
+
 MAX_ENTRIES = 2**31 - 1
 
 
@@ -84,7 +86,7 @@ def join(batches: Sequence[jraph.GraphsTuple]) -> jraph.GraphsTuple:
 def check_size(num_nodes: int, num_entries: int) -> None:
     """Refuses a batch that 32-bit indices cannot address."""
     if max(num_nodes, num_entries) > MAX_ENTRIES:
-        raise ValueError(
+        raise InputError(
             f"A data set holds at most {MAX_ENTRIES:,} nodes and half as many edges, not "
             f"{num_nodes:,} and {num_entries // 2:,}. Use fewer graphs."
         )

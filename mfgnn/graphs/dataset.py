@@ -10,6 +10,7 @@ import jraph
 import numpy as np
 
 from mfgnn.arguments import count
+from mfgnn.errors import InputError
 from mfgnn.graphs import arrays, batches, jraph_tuples, networks, pyg, randomness, targets
 from mfgnn.graphs.assembly import Options, assemble, label
 from mfgnn.graphs.description import describe
@@ -134,7 +135,7 @@ class GraphDataset:
         """The graphs of compatible data sets one after the other, under the first one's name."""
         parts = list(datasets)
         if not parts:
-            raise ValueError("There is no data set to concatenate.")
+            raise InputError("There is no data set to concatenate.")
         schema = next((part.schema for part in parts if not part.schema.is_plain), parts[0].schema)
         for part in parts:
             schema.check_compatible(part.schema)
@@ -271,12 +272,12 @@ def _indices(selection: Any, size: int) -> np.ndarray:
         indices = np.atleast_1d(np.asarray(selection))
     if indices.dtype == bool:
         if indices.shape != (size,):
-            raise ValueError(f"A mask over {size:,} graphs cannot have shape {indices.shape}.")
+            raise InputError(f"A mask over {size:,} graphs cannot have shape {indices.shape}.")
         indices = np.flatnonzero(indices)
     if not indices.size:
-        raise ValueError("The selection holds no graph, and a data set needs at least one.")
+        raise InputError("The selection holds no graph, and a data set needs at least one.")
     if indices.ndim != 1 or indices.dtype.kind not in "iu":
-        raise ValueError("Select graphs with an integer, a slice, a list of integers or a mask.")
+        raise InputError("Select graphs with an integer, a slice, a list of integers or a mask.")
     if (outside := indices[(indices < -size) | (indices >= size)]).size:
         raise IndexError(f"There is no graph {outside[0]} in a data set of {size:,} graphs.")
     return indices

@@ -4,6 +4,8 @@ import os
 import zipfile
 from pathlib import Path
 
+from mfgnn.errors import InputError
+
 ADDRESS = "https://www.chrsmrrs.com/graphkerneldatasets"
 TIMEOUT_SECONDS = 30
 # The collection publishes no checksums. These SHA-256 values are those that GraphDatasets.jl pins.
@@ -39,12 +41,12 @@ def fetch(name: str) -> Path:
     try:
         pooch.retrieve(url, CHECKSUMS[name], fname=path.name, path=folder, downloader=download)
     except OSError as error:
-        raise ValueError(
+        raise InputError(
             f"Could not download {name} ({_reason(error)}). Fetch {url} yourself and save it as "
             f"{path}, or give the path of a copy."
         ) from None
     except ValueError:
-        raise ValueError(
+        raise InputError(
             f"The download of {url} does not have the known checksum, so it was discarded. If you "
             f"trust it, fetch it yourself and save it as {path}."
         ) from None

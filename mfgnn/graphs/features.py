@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.graphs.raw import RawGraphs, notice, numbered_attributes
 from mfgnn.graphs.schema import Schema, listing
 from mfgnn.graphs.targets import positions
@@ -16,7 +17,7 @@ def fit_columns(raw: RawGraphs, degrees: np.ndarray, *, attributes: bool, scale:
     """The columns that these graphs call for."""
     node_labels = _distinct_labels(raw) if _has_labels(raw) else ()
     if attributes and raw.attributes is None:
-        raise ValueError(f"{raw.source} has no node attributes. Leave out the option attributes.")
+        raise InputError(f"{raw.source} has no node attributes. Leave out the option attributes.")
     if raw.attributes is None and not node_labels:
         largest = max(int(degrees.max()), 1)
         notice(
@@ -40,7 +41,7 @@ def encode_features(schema: Schema, raw: RawGraphs, degrees: np.ndarray) -> np.n
         return (np.stack([np.ones_like(level), level], axis=1) / np.sqrt(2)).astype(np.float32)
     layout = _layout(schema, raw)
     if 4 * len(degrees) * layout.num_features > MAX_FEATURE_BYTES:
-        raise ValueError(
+        raise InputError(
             f"{raw.source}: {len(degrees):,} nodes × {layout.num_features:,} feature columns is "
             f"over the limit of {MAX_FEATURE_BYTES >> 30} GiB. Merge rare node labels, or use "
             "fewer graphs."
@@ -52,7 +53,7 @@ def encode_features(schema: Schema, raw: RawGraphs, degrees: np.ndarray) -> np.n
     for values, known in zip(raw.node_labels, layout.node_labels, strict=False):
         index = positions(values, known)
         if (unknown := np.flatnonzero(index < 0)).size:
-            raise ValueError(
+            raise InputError(
                 f"{raw.source}: the feature columns differ. Graph {raw.graph_of(unknown[0])} has "
                 f"the node label {values[unknown[0]].item()!r}, and there are columns only for "
                 f"{listing(known)}. Load all graphs as one data set and split that."
@@ -78,7 +79,7 @@ def _layout(schema: Schema, raw: RawGraphs) -> Schema:
         if layout.num_features == schema.num_features and (schema.is_plain or found.is_plain):
             return layout
     has = found.describe_features() if found.num_features else "no node features"
-    raise ValueError(
+    raise InputError(
         f"{raw.source}: the feature columns differ. Expected {schema.describe_features()}, found "
         f"{has}. Give both sets the same node labels and attributes."
     )
@@ -98,7 +99,7 @@ def _has_labels(raw: RawGraphs) -> bool:
 def _distinct_labels(raw: RawGraphs) -> tuple[tuple, ...]:
     distinct = [np.unique(column) for column in raw.node_labels]
     if (total := sum(map(len, distinct))) > MAX_NODE_LABELS:
-        raise ValueError(
+        raise InputError(
             f"{raw.source} has {total:,} distinct node labels, and the limit for one-hot columns "
             f"is {MAX_NODE_LABELS:,}. Merge rare labels, or give measurements as node attributes."
         )
@@ -110,7 +111,7 @@ def _finite_attributes(raw: RawGraphs) -> np.ndarray:
     finite = np.abs(raw.attributes) <= np.finfo(np.float32).max
     if not finite.all():
         node, column = np.argwhere(~finite)[0]
-        raise ValueError(
+        raise InputError(
             f"{raw.source}: graph {raw.graph_of(node)} has the feature "
             f"{raw.attributes[node, column]}, which is not finite in float32. Replace it."
         )

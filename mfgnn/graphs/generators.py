@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from mfgnn.arguments import count, positive
+from mfgnn.errors import InputError
 from mfgnn.graphs.batches import check_size, pack
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.graphs.randomness import generator
@@ -50,7 +51,7 @@ class StochasticBlockModel:
         _check_num_nodes(sum(sizes))
         matrix = np.array(self.probabilities, object)
         if matrix.shape != (len(sizes),) * 2 or np.any(matrix != matrix.T):
-            raise ValueError(
+            raise InputError(
                 f"probabilities must be a symmetric {len(sizes)} × {len(sizes)} matrix, with a "
                 "row for each block."
             )
@@ -130,7 +131,7 @@ class CorePeriphery:
             link_probability=_probability(self.link_probability),
         )
         if self.num_nodes % 2:
-            raise ValueError(f"num_nodes must be even, not {self.num_nodes}: half are the core.")
+            raise InputError(f"num_nodes must be even, not {self.num_nodes}: half are the core.")
 
     def sample(self, key: jax.Array, n: int) -> GraphDataset:
         """n independent graphs."""
@@ -181,13 +182,13 @@ def _sample_edges(
 
 def _check_num_nodes(value: int) -> int:
     if count("num_nodes", value) > MAX_NODES:
-        raise ValueError(f"A generated graph has at most {MAX_NODES:,} nodes, not {value:,}.")
+        raise InputError(f"A generated graph has at most {MAX_NODES:,} nodes, not {value:,}.")
     return int(value)
 
 
 def _probability(value: float) -> float:
     if isinstance(value, str) or not 0 <= value <= 1:
-        raise ValueError(f"An edge probability must be between 0 and 1, not {value!r}.")
+        raise InputError(f"An edge probability must be between 0 and 1, not {value!r}.")
     return float(value)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import jraph
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.graphs.arrays import all_or_none, read_arrays, single_targets, with_edge_values
 from mfgnn.graphs.raw import RawGraphs
 
@@ -31,10 +32,10 @@ def read_jraph(graphs: Any, labels: Any, padded: bool | None) -> RawGraphs:
 def _real_graphs(batch: Any, padded: bool | None) -> jraph.GraphsTuple:
     """The batch in NumPy arrays, without its padding."""
     if not isinstance(batch, jraph.GraphsTuple):
-        raise ValueError(f"from_jraph takes jraph.GraphsTuple, not {type(batch).__name__}.")
+        raise InputError(f"from_jraph takes jraph.GraphsTuple, not {type(batch).__name__}.")
     for name, value in batch._asdict().items():
         if isinstance(value, dict):
-            raise ValueError(f"The {name} are a dict. Choose one array with _replace({name}=...).")
+            raise InputError(f"The {name} are a dict. Choose one array with _replace({name}=...).")
     # A copy, since jraph's unbatching shifts the edges in place.
     batch = jraph.GraphsTuple(*(None if value is None else np.array(value) for value in batch))
     if batch.senders is None:
@@ -43,7 +44,7 @@ def _real_graphs(batch: Any, padded: bool | None) -> jraph.GraphsTuple:
     if {len(batch.senders), len(batch.receivers)} != {num_edges} or (
         batch.nodes is not None and len(batch.nodes) != num_nodes
     ):
-        raise ValueError("n_node and n_edge do not add up to the nodes and edges of the batch.")
+        raise InputError("n_node and n_edge do not add up to the nodes and edges of the batch.")
     # jraph pads with one graph that takes all spare nodes and edges, then with empty graphs.
     last = np.flatnonzero(batch.n_node).max(initial=0)
     node, edge = batch.n_node[:last].sum(), batch.n_edge[:last].sum()
@@ -63,7 +64,7 @@ def _is_padding(batch: jraph.GraphsTuple, graph: int, node: int, edge: int) -> b
     if np.any(loops != node) or any(a is not None and np.any(a[start:]) for a, start in values):
         return False
     if batch.nodes is None and not loops.size and graph == len(batch.n_node) - 1:
-        raise ValueError(
+        raise InputError(
             "The last graph has neither features nor edges, so it may be padding or a real graph. "
             "Say which with padded=True or padded=False."
         )

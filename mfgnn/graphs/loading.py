@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from mfgnn.arguments import choose
+from mfgnn.errors import InputError
 from mfgnn.graphs import download, tu
 from mfgnn.graphs.assembly import assemble
 from mfgnn.graphs.dataset import GraphDataset
@@ -49,13 +50,13 @@ def load(
         key: draws another sample of a synthetic set. Without it a name is one fixed data set.
     """
     if sum(option is not None for option in (like, classes, one_vs_rest)) > 1:
-        raise ValueError("like, classes and one_vs_rest each fix the classes. Give only one.")
+        raise InputError("like, classes and one_vs_rest each fix the classes. Give only one.")
     if classes is not None and (isinstance(classes, str | int) or len(classes) != 2):
-        raise ValueError(f"classes must be two raw classes, such as (1, 2), not {classes!r}.")
+        raise InputError(f"classes must be two raw classes, such as (1, 2), not {classes!r}.")
     found = _locate(source)
     if isinstance(found, Path):
         if key is not None:
-            raise ValueError(f"key only varies a synthetic set, and {source} is not one.")
+            raise InputError(f"key only varies a synthetic set, and {source} is not one.")
         schema = getattr(like, "schema", like)
         wanted = attributes or bool(getattr(schema, "attributes", ()))
         real = regression or getattr(schema, "classes", ()) is None
@@ -80,7 +81,7 @@ def load(
 def _locate(source: str | os.PathLike[str]) -> Path | str:
     """The path to read, or the name of a synthetic set."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise ValueError(
+        raise InputError(
             f"load takes a path or a name, not {source!r:.40}. For graphs in memory, use the "
             "from_ methods of GraphDataset."
         )
@@ -92,7 +93,7 @@ def _locate(source: str | os.PathLike[str]) -> Path | str:
     if os.path.exists(path) and not (is_name and path.is_dir() and not tu.find_sets(path)):
         return path
     if path.name != typed or path.suffix:
-        raise ValueError(f"There is no file or folder {typed}. Check the path.")
+        raise InputError(f"There is no file or folder {typed}. Check the path.")
     name = choose("file, folder or data set", typed, names)
     return name if name in SOURCES else download.fetch(name)
 

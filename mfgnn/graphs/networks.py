@@ -8,6 +8,7 @@ from typing import Any
 import jraph
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.graphs.arrays import read_arrays, stack_rows
 from mfgnn.graphs.batches import starts
 from mfgnn.graphs.raw import RawGraphs, notice
@@ -82,9 +83,9 @@ def write_networkx(graphs: jraph.GraphsTuple, labels: list[Symbol] | None) -> li
 
 def _edges(graph: Any, number: int) -> list[tuple[int, int]]:
     if not hasattr(graph, "is_directed"):
-        raise ValueError(f"Graph {number} is a {type(graph).__name__}, not a networkx graph.")
+        raise InputError(f"Graph {number} is a {type(graph).__name__}, not a networkx graph.")
     if graph.is_directed():
-        raise ValueError(
+        raise InputError(
             f"Graph {number} is directed, and the models take undirected graphs. Drop the "
             "directions with graph.to_undirected()."
         )
@@ -101,7 +102,7 @@ def _column(graphs: list[Any], name: str) -> list[list[Any]]:
 
 def _get(values: dict[str, Any], name: str, owner: str) -> Any:
     if name not in values:
-        raise ValueError(f"{owner} has no attribute {name!r}. It has {listing(values) or 'none'}.")
+        raise InputError(f"{owner} has no attribute {name!r}. It has {listing(values) or 'none'}.")
     return values[name]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.graphs.arrays import all_or_none, read_arrays, single_targets, with_edge_values
 from mfgnn.graphs.raw import RawGraphs
 
@@ -16,7 +17,7 @@ def read_pyg(graphs: Iterable[Any], labels: Any) -> RawGraphs:
     single = hasattr(graphs, "num_nodes") and hasattr(graphs, "keys")
     items: list[Any] = [graphs] if single else list(graphs)
     if not all(hasattr(item, "edge_index") for item in items):
-        raise ValueError("from_pyg takes a list of Data objects, each with an edge_index.")
+        raise InputError("from_pyg takes a list of Data objects, each with an edge_index.")
 
     def field(name: str) -> list[Any]:
         values: list[Any] = [getattr(item, name, None) for item in items]
@@ -24,7 +25,7 @@ def read_pyg(graphs: Iterable[Any], labels: Any) -> RawGraphs:
 
     for item in items:
         if item.edge_index is None and (hasattr(item, "adj_t") or hasattr(item, "adj")):
-            raise ValueError(
+            raise InputError(
                 "from_pyg reads edge_index, and these graphs have an adjacency matrix in its "
                 "place. Leave out the transform ToSparseTensor or ToDense."
             )

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from mfgnn.arguments import count, positive
+from mfgnn.errors import InputError
 
 
 def generator(key: jax.Array) -> np.random.Generator:
@@ -13,7 +14,7 @@ def generator(key: jax.Array) -> np.random.Generator:
     except TypeError:
         words = np.empty(())
     if words.ndim != 1:
-        raise ValueError(
+        raise InputError(
             "key must be one JAX random key, such as jax.random.key(0), and data cannot be drawn "
             "inside jit or vmap."
         )
@@ -27,7 +28,7 @@ def split_indices(
     total = len(strata)
     size = round(positive("The fraction", fraction) * total)
     if not 0 < size < total:
-        raise ValueError(
+        raise InputError(
             f"A fraction of {fraction} of {total:,} graphs leaves one part empty. Choose a "
             "fraction between 0 and 1 that leaves a graph on each side."
         )
@@ -40,7 +41,7 @@ def fold_indices(strata: np.ndarray, k: int, key: jax.Array) -> list[tuple[np.nd
     """The training and test indices of k folds, over which every stratum is spread evenly."""
     k = count("The number of folds", k, least=2)
     if k > len(strata):
-        raise ValueError(f"{len(strata):,} graphs cannot make {k:,} folds. Choose fewer folds.")
+        raise InputError(f"{len(strata):,} graphs cannot make {k:,} folds. Choose fewer folds.")
     shuffled, rank = _shuffle(strata, key)
     return [(shuffled[rank % k != fold], shuffled[rank % k == fold]) for fold in range(k)]
 

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+from mfgnn.errors import InputError
+
 Symbol = int | float | str
 FORMAT_VERSION = 1
 
@@ -88,11 +90,11 @@ class Schema:
             expected, found = self.describe_features(), other.describe_features()
             if found == expected:
                 found = "as many, with other values or another scaling"
-            raise ValueError(
+            raise InputError(
                 f"The feature columns differ: expected {expected}, found {found}. {advice}"
             )
         if targets and self.classes != other.classes:
-            raise ValueError(
+            raise InputError(
                 f"The classes differ: expected {self.describe_targets()}, "
                 f"found {other.describe_targets()}. {advice}"
             )
@@ -106,13 +108,13 @@ class Schema:
     def from_dict(cls, stored: dict[str, Any]) -> "Schema":
         """The inverse of `to_dict`."""
         if stored.get("version") != FORMAT_VERSION:
-            raise ValueError(
+            raise InputError(
                 f"The stored feature columns have format version {stored.get('version')!r}, and "
                 f"this mfgnn reads version {FORMAT_VERSION}. Upgrade mfgnn."
             )
         names = [field.name for field in dataclasses.fields(cls)]
         if missing := [name for name in names if name not in stored]:
-            raise ValueError(f"The stored feature columns are damaged: no {listing(missing)}.")
+            raise InputError(f"The stored feature columns are damaged: no {listing(missing)}.")
         return cls(**{name: _nested(tuple, stored[name]) for name in names})
 
     def __repr__(self) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.graphs import text
 from mfgnn.graphs.batches import ranges, starts
 from mfgnn.graphs.raw import RawGraphs, numbered_attributes
@@ -27,7 +28,7 @@ def read_single_file(path: Path, *, attributes: bool) -> RawGraphs:
     def refuse(bad: np.ndarray, problem: str, nodes: np.ndarray | None = None) -> None:
         if bad.any():
             node = np.argmax(bad) if nodes is None else nodes[np.argmax(bad)]
-            raise ValueError(f"{path}, line {numbers[node]}: {problem}")
+            raise InputError(f"{path}, line {numbers[node]}: {problem}")
 
     refuse(widths < 2, f"expected {NODE_LINE}. The file may be cut short.")
     tags, degrees = values[first], values[first + 1]
@@ -60,7 +61,7 @@ def read_single_file(path: Path, *, attributes: bool) -> RawGraphs:
     edges = np.stack([senders, (neighbours + starts(n_node)[graph]).astype(np.int32)], axis=1)
     # The counts show every cut but one through the very last number.
     if stops_midway(edges, graph, n_node) and not path.read_bytes()[-1:].isspace():
-        raise ValueError(f"{path}, line {numbers[-1]}: {CUT_SHORT.format(graph=len(n_node))}")
+        raise InputError(f"{path}, line {numbers[-1]}: {CUT_SHORT.format(graph=len(n_node))}")
 
     table = None
     if columns and (attributes or np.all(tags == tags[0])):
@@ -86,7 +87,7 @@ def _scan(path: Path) -> tuple[np.ndarray, ...]:
     rows = ((number, line.split()) for number, line in text.lines(path))
     number, fields = next(rows, (1, []))
     if len(fields) != 1 or not _is_count(fields[0]):
-        raise ValueError(
+        raise InputError(
             f"{path}, line {number}: expected the number of graphs. Give a file in the "
             "single-file format, a TU folder or a zip."
         )
@@ -96,12 +97,12 @@ def _scan(path: Path) -> tuple[np.ndarray, ...]:
     values, widths, numbers = array.array("d"), array.array("q"), array.array("q")
     for number, header in rows:
         if len(n_node) == num_graphs:
-            raise ValueError(
+            raise InputError(
                 f"{path}, line {number}: the file goes on after the {num_graphs:,} graphs that "
                 "its first line counts."
             )
         if len(header) != 2 or not _is_count(header[0]):
-            raise ValueError(
+            raise InputError(
                 f"{path}, line {number}: expected 'nodes class' to start graph {len(n_node) + 1}. "
                 "The file is cut short, or the graph before has another number of nodes."
             )
@@ -113,19 +114,19 @@ def _scan(path: Path) -> tuple[np.ndarray, ...]:
                 values.extend(map(float, fields))
             except ValueError:
                 word = next(field for field in fields if not text.is_number(field))
-                raise ValueError(
+                raise InputError(
                     f"{path}, line {node_number}: {word[:40]!r} is not a number. Expected "
                     f"{NODE_LINE}, separated by spaces."
                 ) from None
             widths.append(len(fields))
             numbers.append(node_number)
         if len(widths) < complete:
-            raise ValueError(
+            raise InputError(
                 f"{path}, line {number}: graph {len(n_node)} has {n_node[-1]:,} nodes, but the "
                 "file is cut short before the last of them."
             )
     if len(n_node) < num_graphs:
-        raise ValueError(
+        raise InputError(
             f"{path} is cut short: it ends at line {max([number, *numbers[-1:]])}, after "
             f"{len(n_node):,} of {num_graphs:,} graphs."
         )
@@ -141,7 +142,7 @@ def _labels(path: Path, words: dict[int, str]) -> np.ndarray:
         return np.array(list(words.values()))
     for number, word in words.items():
         if not text.is_number(word) or not np.isfinite(float(word)):
-            raise ValueError(
+            raise InputError(
                 f"{path}, line {number}: the class {word[:40]!r} is not a finite number. Use "
                 "numbers for all classes, or words for all."
             )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.graphs.raw import notice
 from mfgnn.graphs.schema import Schema, Symbol, listing
 
@@ -22,10 +23,10 @@ def symbols(values: Any, what: str) -> np.ndarray:
         if all(issubclass(kind, str | bytes) for kind in kinds):
             return array.astype(str)
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"{what} must be all numbers or all strings, with none missing.")
+        raise InputError(f"{what} must be all numbers or all strings, with none missing.")
     if array.dtype.kind == "f":
         if (bad := np.flatnonzero(~(np.abs(array) <= np.finfo(np.float32).max))).size:
-            raise ValueError(f"{what} must be finite, but entry {bad[0]} is {array.flat[bad[0]]}.")
+            raise InputError(f"{what} must be finite, but entry {bad[0]} is {array.flat[bad[0]]}.")
         if np.any(array != np.rint(array)) or np.any(np.abs(array) > 2.0**53):
             return array.astype(np.float64)
     return array.astype(np.int64)
@@ -42,7 +43,7 @@ def read_targets(values: Any, num_graphs: int, source: str) -> np.ndarray:
     """One checked raw label per graph."""
     raw = symbols(values, f"{source}: the labels")
     if raw.size != num_graphs or raw.shape[:1] != (num_graphs,):
-        raise ValueError(
+        raise InputError(
             f"{source}: {num_graphs:,} graphs need one label each, but the labels have shape "
             f"{raw.shape}."
         )
@@ -65,14 +66,14 @@ def encode_targets(schema: Schema, raw: np.ndarray, source: str) -> np.ndarray:
     """The float32 labels, with NaN for graphs of a class that the schema drops."""
     if schema.classes is None:
         if raw.dtype.kind == "U":
-            raise ValueError(f"{source}: real-valued targets must be numbers, not {str(raw[0])!r}.")
+            raise InputError(f"{source}: real-valued targets must be numbers, not {str(raw[0])!r}.")
         return raw.astype(np.float32)
     index = positions(raw, schema.classes)
     if schema.other_classes == "negative":
         return np.where(index == 1, 1, -1).astype(np.float32)
     unknown = index < 0
     if unknown.all() or (unknown.any() and schema.other_classes == "refused"):
-        raise ValueError(
+        raise InputError(
             f"{source} has the classes {listing(np.unique(raw[unknown]).tolist())}, which are not "
             f"among the expected {listing(schema.classes)}. Give both sets the same labels."
         )
@@ -84,7 +85,7 @@ def two_classes(schema: Schema, raw: np.ndarray, first: Symbol, second: Symbol) 
     """The schema that keeps two classes and drops the others."""
     classes = sorted({_find_class(schema, raw, value) for value in (first, second)})
     if len(classes) != 2:
-        raise ValueError(f"Choose two different classes, not {first!r} twice.")
+        raise InputError(f"Choose two different classes, not {first!r} twice.")
     return dataclasses.replace(schema, classes=tuple(classes), other_classes="dropped")
 
 
@@ -98,10 +99,10 @@ def against_rest(schema: Schema, raw: np.ndarray, value: Symbol) -> Schema:
 
 def _find_class(schema: Schema, raw: np.ndarray, value: Symbol) -> Any:
     if schema.classes is None:
-        raise ValueError("This data set has real-valued targets, so there is no class to choose.")
+        raise InputError("This data set has real-valued targets, so there is no class to choose.")
     present = np.unique(raw).tolist()
     for candidate in present:
         # A command line gives every class as text.
         if candidate == value or str(candidate) == str(value).strip():
             return candidate
-    raise ValueError(f"No graph has the class {value!r}. Choose from {listing(present, 30)}.")
+    raise InputError(f"No graph has the class {value!r}. Choose from {listing(present, 30)}.")

@@ -12,6 +12,8 @@ from typing import IO
 
 import numpy as np
 
+from mfgnn.errors import InputError
+
 File = Path | zipfile.Path
 REMOVE_OR_CORRECT = "Remove any header, or correct the value."
 # Spreadsheets pad rows with separators, and write an empty row as separators alone.
@@ -25,9 +27,9 @@ def opened(file: File) -> Iterator[IO[str]]:
         with file.open("r", encoding="utf-8-sig") as stream:
             yield stream
     except UnicodeDecodeError:
-        raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{file} cannot be read: {error}.") from None
+        raise InputError(f"{file} cannot be read: {error}.") from None
 
 
 def lines(file: File) -> Iterator[tuple[int, str]]:
@@ -38,10 +40,10 @@ def lines(file: File) -> Iterator[tuple[int, str]]:
                 yield number, text
 
 
-def fault(file: File, row: int, problem: str) -> ValueError:
+def fault(file: File, row: int, problem: str) -> InputError:
     """An error that names the line of this row of `read_table`."""
     number, _ = next(itertools.islice(lines(file), row, None))
-    return ValueError(f"{file}, line {number}: {problem}")
+    return InputError(f"{file}, line {number}: {problem}")
 
 
 def is_number(word: str) -> bool:
@@ -72,7 +74,7 @@ def read_table(file: File) -> np.ndarray:
         table = _parse(file, separator)
     except ValueError as error:
         _find_bad_line(file, separator, len(fields))
-        raise ValueError(f"{file} is not a table of numbers: {error}") from None
+        raise InputError(f"{file} is not a table of numbers: {error}") from None
     largest = np.finfo(np.float32).max
     if not -largest <= table.min() <= table.max() <= largest:
         row, column = np.argwhere(~(np.abs(table) <= largest))[0]
@@ -128,7 +130,7 @@ def _values(number: int) -> str:
 
 def _check_width(file: File, line: int, width: int, expected: int) -> None:
     if width != expected:
-        raise ValueError(
+        raise InputError(
             f"{file}, line {line}: {_values(width)}, but the first row has {expected}. The row is "
             "ragged, or the file is cut short."
         )
@@ -140,7 +142,7 @@ def _find_bad_line(file: File, separator: str | None, columns: int) -> None:
         _check_width(file, number, len(fields), columns)
         for field in itertools.filterfalse(is_number, fields):
             if not field:
-                raise ValueError(f"{file}, line {number}: a value is missing. Fill it in.")
+                raise InputError(f"{file}, line {number}: a value is missing. Fill it in.")
             header = row == 0 and not any(map(is_number, fields)) and not re.match(r"-?\d", text)
             advice = REMOVE_OR_CORRECT if header else "Write numbers like -1234.5."
-            raise ValueError(f"{file}, line {number}: {field[:40]!r} is not a number. {advice}")
+            raise InputError(f"{file}, line {number}: {field[:40]!r} is not a number. {advice}")

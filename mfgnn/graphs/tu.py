@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.graphs import text
 from mfgnn.graphs.raw import RawGraphs, notice, numbered_attributes
 from mfgnn.graphs.schema import listing
@@ -36,10 +37,10 @@ def read_zip(path: Path, *, attributes: bool, regression: bool) -> tuple[str, Ra
     try:
         archive = zipfile.ZipFile(path)
     except (OSError, zipfile.BadZipFile):
-        raise ValueError(f"{path} is not a readable zip file. It may be cut short.") from None
+        raise InputError(f"{path} is not a readable zip file. It may be cut short.") from None
     with archive:
         if (size := sum(member.file_size for member in archive.infolist())) > MAX_UNPACKED_BYTES:
-            raise ValueError(
+            raise InputError(
                 f"{path} unpacks to {size / 2**20:,.0f} MiB, over the limit of "
                 f"{MAX_UNPACKED_BYTES >> 20} MiB. If you trust it, unpack it and load the folder."
             )
@@ -74,9 +75,9 @@ def _read(
     source: Path, sets: dict[str, dict[str, text.File]], attributes: bool, regression: bool
 ) -> tuple[str, RawGraphs]:
     if not sets:
-        raise ValueError(f"{source} holds no TU data set: there is no file like NAME_A.txt.")
+        raise InputError(f"{source} holds no TU data set: there is no file like NAME_A.txt.")
     if len(sets) > 1:
-        raise ValueError(
+        raise InputError(
             f"{source} holds several data sets: {listing(sorted(sets), 4)}. Give the folder of "
             "one, or its file NAME_A.txt."
         )
@@ -86,7 +87,7 @@ def _read(
     target_part = "graph_attributes" if real else "graph_labels"
     for part in ("A", "graph_indicator", target_part):
         if part not in files:
-            raise ValueError(f"{source} lacks the file {name}_{part}.txt.")
+            raise InputError(f"{source} lacks the file {name}_{part}.txt.")
 
     targets = text.read_symbols(files[target_part])
     if targets.shape[1] > 1:
@@ -108,7 +109,7 @@ def _read(
 
     def per_node(table: np.ndarray, file: text.File) -> np.ndarray:
         if len(table) != len(graph):
-            raise ValueError(
+            raise InputError(
                 f"{file} has {len(table):,} rows, but {files['graph_indicator'].name} has "
                 f"{len(graph):,} nodes. One of them is cut short, or has rows to spare."
             )
@@ -140,7 +141,7 @@ def _read_indicator(file: text.File, label_file: text.File, num_graphs: int) -> 
     """The graph of each node, from 0."""
     graph = text.read_integers(file, 1, "one graph number")[:, 0]
     if not graph.size:
-        raise ValueError(f"{file} is empty.")
+        raise InputError(f"{file} is empty.")
     if graph.min() < 1:
         row = int(np.argmax(graph < 1))
         raise text.fault(file, row, f"there is no graph {graph[row]}. Number graphs from 1.")
@@ -193,7 +194,7 @@ def _check_complete(
             and part in files
             and (rows := sum(1 for _ in text.lines(files[part]))) > len(edges)
         ):
-            raise ValueError(
+            raise InputError(
                 f"{file} is cut short: it has {len(edges):,} edges, and {files[part].name} has "
                 f"{rows:,}."
             )

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from mfgnn.arguments import count
 from mfgnn.embedding.base import Embedding
+from mfgnn.errors import InputError
 from mfgnn.gibbs.escape import has_escaped
 from mfgnn.gibbs.family import Family
 from mfgnn.gibbs.measure import GibbsMeasure
@@ -98,10 +99,10 @@ class Exact(Learner):
     def _rule_for(self, problem: Problem) -> Rule:
         family = Family.of(problem.model, problem.prior)
         if self._rule is None:
-            raise ValueError("Exact has no rule yet: use learner = Exact().tune(problem, key).")
+            raise InputError("Exact has no rule yet: use learner = Exact().tune(problem, key).")
         dimension = family.model.dimension(problem.schema.num_features)
         if (family, dimension) != (self._family, self._rule.latent.shape[-1]):
-            raise ValueError(
+            raise InputError(
                 "This Exact was tuned for another model, prior or feature count. Tune it again."
             )
         return self._rule

@@ -22,6 +22,7 @@ from mfgnn.dynamics.step_size import UNSTABLE
 from mfgnn.dynamics.stiffness import measure_stiffness
 from mfgnn.embedding.node_types import NodeTypes
 from mfgnn.embedding.skeleton import fit_skeleton
+from mfgnn.errors import InputError
 from mfgnn.learners.base import Fit, Learner
 from mfgnn.measure.cloud import ParticleCloud, TimeAverage
 from mfgnn.measure.problem import Problem
@@ -83,7 +84,7 @@ class Langevin(Learner):
                 progress=False,
             )
         if pilot.status == "diverged":
-            raise ValueError(pilot.message)
+            raise InputError(pilot.message)
         settled = pilot.history.step_size[pilot.history.step >= pilot.burn_in]
         step_size = self.step_size or _STEP_MARGIN * float(settled.min())
         skeleton = None
@@ -102,7 +103,7 @@ class Langevin(Learner):
     def fit(self, problem: Problem, key: jax.Array) -> Fit:
         """One run. It has converged if its step is stable at the end and it is stationary."""
         if self.num_steps is None or self.step_size is None:
-            raise ValueError("Call tune first, or give Langevin both num_steps and step_size.")
+            raise InputError("Call tune first, or give Langevin both num_steps and step_size.")
         integrator, step_size, target = self.integrator, self.step_size, problem.target
         start_key, noise_key, check_key = jax.random.split(key, 3)
         length = -(-self.num_steps // _CHUNKS)

@@ -11,6 +11,7 @@ import optax
 
 from mfgnn.arguments import count
 from mfgnn.embedding.embed import embed
+from mfgnn.errors import InputError
 from mfgnn.learners.base import Fit, Learner
 from mfgnn.learners.windows import Windows, in_windows
 from mfgnn.measure.cloud import ParticleCloud
@@ -61,7 +62,7 @@ class SGD(Learner):
 
     def __post_init__(self) -> None:
         if not isinstance(self.optimizer, optax.GradientTransformation | optax.MultiSteps):
-            raise ValueError(
+            raise InputError(
                 f"Expected an optax optimiser, such as optax.adam(0.01), not {self.optimizer!r}."
             )
         vars(self).update(
@@ -71,11 +72,11 @@ class SGD(Learner):
         )
         if isinstance(self.init, ParticleCloud):
             if (self.init.num_replicas, self.init.num_particles) != (None, self.num_particles):
-                raise ValueError(
+                raise InputError(
                     f"init must be one cloud of {self.num_particles} particles, not {self.init}."
                 )
         elif not callable(self.init):
-            raise ValueError(
+            raise InputError(
                 "init must be a ParticleCloud, such as problem.cloud(params), or a function "
                 f"init(problem, key, num_particles), not {type(self.init).__name__}."
             )
@@ -233,7 +234,7 @@ class _Objective:
 def _paper_init(problem: Problem, key: jax.Array, num_particles: int) -> jax.Array:
     model = problem.model
     if not isinstance(model, Network):
-        raise ValueError("The paper's protocol is for GCN and MPGNN. For a Neuron, use SGD(...).")
+        raise InputError("The paper's protocol is for GCN and MPGNN. For a Neuron, use SGD(...).")
     dimension = model.dimension(problem.schema.num_features)
     inner, outer = num_particles**-0.5, 1.0
     if isinstance(model, GCN):

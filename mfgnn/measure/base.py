@@ -8,6 +8,7 @@ import numpy as np
 
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import embed
+from mfgnn.errors import InputError
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.graphs.schema import Schema
 from mfgnn.model.neuron import Model, Params
@@ -68,7 +69,7 @@ class Measure(abc.ABC):
         if isinstance(data, Embedding):
             return data
         if not isinstance(data, GraphDataset):
-            raise ValueError(f"Expected a GraphDataset, not {type(data).__name__}.")
+            raise InputError(f"Expected a GraphDataset, not {type(data).__name__}.")
         if self.schema is not None:
             self.schema.check_compatible(data.schema, targets=False)
         return embed(self.model, data)

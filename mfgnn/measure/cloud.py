@@ -11,6 +11,7 @@ import numpy as np
 from mfgnn.arguments import count
 from mfgnn.embedding.base import Embedding, equal_masses, pytree
 from mfgnn.embedding.tiles import matmul, sum_tiles
+from mfgnn.errors import InputError
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.graphs.schema import Schema
 from mfgnn.measure.base import Covariance, Measure
@@ -39,12 +40,12 @@ class ParticleCloud(Measure):
         self._params = jax.tree.map(_as_floats, params)
         template = particle_template(model, schema.num_features if schema else 1)
         if len({jax.tree.structure(template), jax.tree.structure(self.params)}) > 1:
-            raise ValueError(
+            raise InputError(
                 "The parameters do not have the structure that the model's init gives."
             )
         self._rank = jax.tree.leaves(template)[0].ndim
         if len(self._leading) not in (1, 2) or 0 in self._leading:
-            raise ValueError(
+            raise InputError(
                 "A cloud needs at least one particle, along a leading axis (after the replicas, "
                 f"if there are any), but its parameters have shape {self._first.shape}."
             )
@@ -87,7 +88,7 @@ class ParticleCloud(Measure):
     def __getitem__(self, replica: int | slice) -> Self:
         """The cloud of one replica, or those of a slice."""
         if self.num_replicas is None:
-            raise ValueError("This measure has no replicas to select from.")
+            raise InputError("This measure has no replicas to select from.")
         range(self.num_replicas)[replica]  # JAX would clamp an index that is out of range.
         return jax.tree.map(lambda leaf: leaf[replica], self)
 
@@ -125,7 +126,7 @@ class ParticleCloud(Measure):
 
     def _require_single(self, action: str) -> None:
         if self.num_replicas is not None:
-            raise ValueError(f"{action} needs one measure: select measure[r] or use .pooled().")
+            raise InputError(f"{action} needs one measure: select measure[r] or use .pooled().")
 
     def _embedded(self, data: GraphDataset | Embedding) -> Embedding:
         embedding = super()._embedded(data)
@@ -139,7 +140,7 @@ class ParticleCloud(Measure):
         needed = [leaf.shape for leaf in jax.tree.leaves(template)]
         given = [leaf.shape[len(self._leading) :] for leaf in jax.tree.leaves(self.params)]
         if needed != given:
-            raise ValueError(
+            raise InputError(
                 f"Graphs with {num_features} feature columns need particles of shape "
                 f"{', '.join(map(str, needed))}, but these have {', '.join(map(str, given))}."
             )

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.graphs.schema import Schema
 from mfgnn.measure.cloud import ParticleCloud, TimeAverage
 from mfgnn.model.networks import NETWORKS
@@ -37,10 +38,10 @@ def decode_model(stored: dict[str, Any], given: Model | None) -> Model:
     if (name := arguments.pop("name")) != "own":
         model = NETWORKS[name](**arguments)
         if given not in (None, model):
-            raise ValueError(f"The file holds {model}, not {given}.")
+            raise InputError(f"The file holds {model}, not {given}.")
         return model
     if not isinstance(given, Neuron):
-        raise ValueError(
+        raise InputError(
             f"The file holds particles of {stored['description']}, and no code is stored. "
             "Pass that neuron as model=."
         )
@@ -63,7 +64,7 @@ def decode_cloud(settings: dict[str, Any], arrays: Arrays, given: Model | None) 
     schema = settings["schema"] and Schema.from_dict(settings["schema"])
     template = particle_template(model, schema.num_features if schema else 1)
     if _names(template) != settings["parameters"]:
-        raise ValueError(
+        raise InputError(
             f"The file's particles have the parameters {settings['parameters']}, but this "
             f"neuron's are {_names(template)}."
         )

@@ -7,6 +7,7 @@ from flax import nnx
 
 from mfgnn.embedding.base import equal_masses
 from mfgnn.embedding.tiles import matmul, particles_per_tile, sum_tiles
+from mfgnn.errors import InputError
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.model.neuron import Params
 
@@ -20,7 +21,7 @@ class CloudModule(nnx.Module):
 
     def __init__(self, cloud: ParticleCloud) -> None:
         if not isinstance(cloud, ParticleCloud) or cloud.num_replicas is not None:
-            raise ValueError(f"Expected one cloud, such as run.measure, not {cloud!r}.")
+            raise InputError(f"Expected one cloud, such as run.measure, not {cloud!r}.")
         leaves, structure = jax.tree.flatten(cloud)
         self.particles = nnx.List([nnx.Param(leaf) for leaf in leaves])
         self.structure = nnx.static(structure)

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from mfgnn.arguments import count, positive
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import embed
+from mfgnn.errors import InputError
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
@@ -52,9 +53,9 @@ class Problem:
         counts: ArrayLike | None = None,
     ) -> None:
         if not isinstance(data, GraphDataset) or len(data) == 0:
-            raise ValueError(f"data must be a GraphDataset with at least one graph, not {data!r}.")
+            raise InputError(f"data must be a GraphDataset with at least one graph, not {data!r}.")
         if not isinstance(model, Model):
-            raise ValueError(f"model must be GCN(), MPGNN() or a Neuron, not {model!r}.")
+            raise InputError(f"model must be GCN(), MPGNN() or a Neuron, not {model!r}.")
         self.alpha = _checked_alpha(alpha)
         self.prior, self.loss = _checked_prior(prior), _hashable("loss", as_loss(loss))
         self.loss.check(data)
@@ -67,7 +68,7 @@ class Problem:
     @property
     def data(self) -> GraphDataset:
         if self._data is None:
-            raise ValueError(
+            raise InputError(
                 "This problem has passed through a JAX transformation and holds only its embedded "
                 "graphs. Use the problem that was built from the data set."
             )
@@ -91,7 +92,7 @@ class Problem:
     def replace(self, **changes: Any) -> "Problem":
         """A copy with other arguments. ``alpha`` and ``counts`` may be traced."""
         if unknown := sorted(changes.keys() - set(_ARGUMENTS)):
-            raise ValueError(f"Cannot replace {unknown[0]!r}; choose from {', '.join(_ARGUMENTS)}.")
+            raise InputError(f"Cannot replace {unknown[0]!r}; choose from {', '.join(_ARGUMENTS)}.")
         if changes.keys() & {"data", "model", "loss"}:
             kept = {name: getattr(self, name) for name in _ARGUMENTS if name not in changes}
             if "data" in changes:
@@ -123,7 +124,7 @@ class Problem:
     def functional_derivative(self, measure: Measure, params: Params) -> jax.Array:
         """δR/δm(m, w) = (1/n) Σ_i counts_i·∂ℓ/∂f(f_m(X_i), y_i)·Φ(w, X_i) at each particle w."""
         if measure.num_replicas is not None:
-            raise ValueError("The derivative needs one measure: use measure[r] or .pooled().")
+            raise InputError("The derivative needs one measure: use measure[r] or .pooled().")
         slopes = self.loss.slope(jnp.asarray(self.predict(measure)), self.labels)
         return _potential(self.embedding, self.cloud(params).params, self.weights * slopes)
 
@@ -178,9 +179,9 @@ class Problem:
     def check_measure(self, measure: Measure) -> None:
         """Raises a ValueError unless the measure is over this model and these feature columns."""
         if not isinstance(measure, Measure):
-            raise ValueError(f"Expected a measure, such as run.measure, not {measure!r}.")
+            raise InputError(f"Expected a measure, such as run.measure, not {measure!r}.")
         if measure.model != self.model:
-            raise ValueError(f"The measure is over {measure.model}, the problem over {self.model}.")
+            raise InputError(f"The measure is over {measure.model}, the problem over {self.model}.")
         if measure.schema is not None:
             measure.schema.check_compatible(self.schema, targets=False)
         if isinstance(measure, ParticleCloud):
@@ -198,13 +199,13 @@ def _checked_alpha(alpha: Any) -> Any:
 
 def _checked_prior(prior: Prior) -> Prior:
     if not isinstance(prior, Prior):
-        raise ValueError(f"prior must be a Prior, such as Gaussian(std=1.0), not {prior!r}.")
+        raise InputError(f"prior must be a Prior, such as Gaussian(std=1.0), not {prior!r}.")
     return _hashable("prior", prior)
 
 
 def _hashable(what: str, value: Any) -> Any:
     if not isinstance(value, Hashable):
-        raise ValueError(f"The {what} must be hashable: make it a frozen dataclass.")
+        raise InputError(f"The {what} must be hashable: make it a frozen dataclass.")
     return value
 
 
@@ -212,10 +213,10 @@ def _checked_counts(counts: Any, num_graphs: int) -> jax.Array:
     if counts is None:
         counts = np.ones(num_graphs)
     if np.shape(counts) != (num_graphs,):
-        raise ValueError(f"counts needs shape ({num_graphs},), not {np.shape(counts)}.")
+        raise InputError(f"counts needs shape ({num_graphs},), not {np.shape(counts)}.")
     if isinstance(counts, jax.core.Tracer):
         return jnp.asarray(counts, jnp.float32)
     counts = np.asarray(counts, np.float32)
     if not (np.isfinite(counts).all() and counts.min() >= 0 and counts.sum() > 0):
-        raise ValueError("counts must be finite and not negative, and one must be positive.")
+        raise InputError("counts must be finite and not negative, and one must be positive.")
     return jnp.asarray(counts)

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mfgnn.errors import InputError
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.model.networks import Network
 
@@ -19,17 +20,17 @@ def from_weights(
         divided_by_width: Whether the network divided its output by its width.
     """
     if not isinstance(model, Network):
-        raise ValueError("For a neuron of your own, stack its parameters into a ParticleCloud.")
+        raise InputError("For a neuron of your own, stack its parameters into a ParticleCloud.")
     inner, outer = np.asarray(hidden, np.float64), np.asarray(output, np.float64)
     if inner.ndim != 2 or outer.size != len(inner):
-        raise ValueError(
+        raise InputError(
             f"hidden must have one row for each of the {outer.size} output weights, "
             f"not shape {inner.shape}."
         )
     outer = outer.ravel() * (1 if divided_by_width else outer.size)
     if (bound := model.output_bound) is not None:
         if (largest := np.abs(outer).max()) >= bound:
-            raise ValueError(
+            raise InputError(
                 f"An output weight of {largest:.3g} is beyond the model's bound of {bound:g}. "
                 "Use output_bound=None."
             )

@@ -7,6 +7,7 @@ import jax
 import jraph
 from flax import nnx
 
+from mfgnn.errors import InputError
 from mfgnn.model.neuron import Neuron, Params
 
 
@@ -19,13 +20,13 @@ def flax_neuron(build: Callable[..., Any], *, bound: float | None = None) -> Neu
         bound: sup |Φ|, if it is known.
     """
     if isinstance(build, nnx.Module) or not callable(build):
-        raise ValueError("Pass the module's class, or a function of (num_features, rngs=).")
+        raise InputError("Pass the module's class, or a function of (num_features, rngs=).")
 
     def split(key: jax.Array, num_features: int) -> tuple[Any, Any]:
         module = build(num_features, rngs=nnx.Rngs(key))
         definition, params, *others = nnx.split(module, nnx.Param, ...)
         if jax.tree.leaves(others):
-            raise ValueError(
+            raise InputError(
                 "A neuron is a function of its parameters alone, but this module has other state, "
                 "such as dropout keys or batch statistics."
             )

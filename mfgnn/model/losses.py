@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arguments import choose
+from mfgnn.errors import InputError
 from mfgnn.graphs.dataset import GraphDataset
 
 
@@ -31,7 +32,7 @@ class Loss(abc.ABC):
     def check(self, data: GraphDataset) -> None:
         """Raises a ValueError if the labels do not suit this loss."""
         if not np.isfinite(data.labels).all():
-            raise ValueError("The labels must be finite.")
+            raise InputError("The labels must be finite.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +50,13 @@ class Logistic(Loss):
 
     def check(self, data: GraphDataset) -> None:
         if data.classes is not None and len(data.classes) > 2:
-            raise ValueError(
+            raise InputError(
                 f"The logistic loss needs two classes, but the data has {len(data.classes)}. "
                 "Choose two with classes= (--classes A B), or one against the rest with "
                 "one_vs_rest= (--one-vs-rest A)."
             )
         if not np.isin(data.labels, (-1, 1)).all():
-            raise ValueError(
+            raise InputError(
                 "The logistic loss needs two classes, labelled ±1. For real-valued targets use "
                 "the squared loss."
             )
@@ -87,5 +88,5 @@ def as_loss(loss: Loss | str | Callable[[Any, Any], jax.Array]) -> Loss:
     if isinstance(loss, Loss):
         return loss
     if isinstance(loss, type):
-        raise ValueError(f"Pass an instance of the loss: {loss.__name__}().")
+        raise InputError(f"Pass an instance of the loss: {loss.__name__}().")
     return FunctionLoss(loss) if callable(loss) else LOSSES[choose("loss", loss, LOSSES)]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import jraph
 
 from mfgnn.arguments import positive
+from mfgnn.errors import InputError
 from mfgnn.model.networks import Network
 
 Params: TypeAlias = Any
@@ -36,7 +37,7 @@ class Neuron:
 
     def __post_init__(self) -> None:
         if not (callable(self.apply) and callable(self.init)):
-            raise ValueError("A Neuron takes apply(params, graphs) and init(key, num_features).")
+            raise InputError("A Neuron takes apply(params, graphs) and init(key, num_features).")
         if self.bound is not None:
             positive("bound", self.bound)
 

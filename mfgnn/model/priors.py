@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mfgnn.arguments import positive
+from mfgnn.errors import InputError
 
 
 class Prior(abc.ABC):
@@ -64,7 +65,7 @@ class Uniform(Prior):
 
     def __post_init__(self) -> None:
         if not -math.inf < self.low < self.high < math.inf:
-            raise ValueError(f"A box needs finite low < high, not {self.low} and {self.high}.")
+            raise InputError(f"A box needs finite low < high, not {self.low} and {self.high}.")
         object.__setattr__(self, "low", float(self.low))
         object.__setattr__(self, "high", float(self.high))
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from mfgnn.arguments import random_key
+from mfgnn.errors import InputError
 from mfgnn.gibbs.diagnostics import Distance
 from mfgnn.gibbs.distances.distance import ALLOWED_SPREADS
 from mfgnn.gibbs.solution import GibbsSolution
@@ -38,11 +39,11 @@ def plot_density(
         ax: Where to draw; by default on new axes. It is returned.
     """
     if not (isinstance(cloud, ParticleCloud) and isinstance(exact, GibbsSolution)):
-        raise ValueError("Expected a cloud, such as run.measure, and the result of solve_gibbs.")
+        raise InputError("Expected a cloud, such as run.measure, and the result of solve_gibbs.")
     sample = np.asarray(exact.measure.sample(random_key(key), _SAMPLES), float)
     particles = np.asarray(cloud.pooled().params)
     if cloud.model != exact.measure.model or particles.shape[1] != sample.shape[1]:
-        raise ValueError("The cloud and the exact solution are over different neurons.")
+        raise InputError("The cloud and the exact solution are over different neurons.")
     shown = np.random.default_rng(0).permutation(len(particles))[:_MOST_DOTS]
     direction = (sample[:, -1] - sample[:, -1].mean()) @ sample[:, :-1]
     plane = np.zeros((sample.shape[1], 2))
@@ -76,7 +77,7 @@ def plot_distance(
     """
     times, values = np.asarray(times, float), np.asarray(values, float)
     if times.ndim != 1 or values.shape[-1:] != times.shape:
-        raise ValueError(f"values needs one entry a time: {times.shape}, not {values.shape}.")
+        raise InputError(f"values needs one entry a time: {times.shape}, not {values.shape}.")
     ax = axes_or_new(ax)
     ax.plot(times, values.T, color=COLORS[0], marker="o", markersize=3, linewidth=1.3)
     reach = ALLOWED_SPREADS * floor.spread

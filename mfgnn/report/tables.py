@@ -17,6 +17,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from mfgnn.arguments import choose
+from mfgnn.errors import InputError
 from mfgnn.estimate import Estimate
 from mfgnn.report.markup import latex_text, markdown_text, one_line, spreadsheet_text
 from mfgnn.storage.atomic import write_text
@@ -47,7 +48,7 @@ class Table:
     def __post_init__(self) -> None:
         for number, row in enumerate(self.rows, 1):
             if len(row) != len(self.header):
-                raise ValueError(f"Row {number} has {len(row)} cells, not {len(self.header)}.")
+                raise InputError(f"Row {number} has {len(row)} cells, not {len(self.header)}.")
 
     @classmethod
     def from_sweep(cls, results: "xarray.Dataset", *, title: str = "") -> "Table":

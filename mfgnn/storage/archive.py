@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mfgnn.errors import InputError
 from mfgnn.storage.atomic import atomic_write
 from mfgnn.storage.summary import to_builtin
 from mfgnn.storage.versions import library_versions
@@ -52,7 +53,7 @@ def write_archive(
         for name, values in arrays.items():
             array = np.asarray(values)
             if array.dtype.kind in "OV":
-                raise ValueError(f"Cannot store {name!r} of type {array.dtype}. Convert it first.")
+                raise InputError(f"Cannot store {name!r} of type {array.dtype}. Convert it first.")
             with file.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
@@ -62,12 +63,12 @@ def read_archive(path: str | os.PathLike) -> Archive:
     location = Path(path).expanduser()
     if not location.is_file():
         cause = "is a folder, not a file" if location.is_dir() else "does not exist"
-        raise ValueError(f"{path} {cause}. Give the path of a file that mfgnn saved.")
+        raise InputError(f"{path} {cause}. Give the path of a file that mfgnn saved.")
     with location.open("rb") as stream:
         # The header is the first member, so its name follows zip's 30 fixed bytes.
         start = stream.read(30 + len(HEADER))
         if len(start) > 30 and start[30:] != HEADER.encode()[: len(start) - 30]:
-            raise ValueError(f"{path} was not saved by mfgnn. Check the path.")
+            raise InputError(f"{path} was not saved by mfgnn. Check the path.")
         try:
             with zipfile.ZipFile(stream) as file:
                 header = json.loads(file.read(HEADER))
@@ -75,10 +76,10 @@ def read_archive(path: str | os.PathLike) -> Archive:
                     arrays = {name: _read_array(file, name) for name in header["arrays"]}
                     return Archive(header["kind"], header["settings"], arrays)
         except _DAMAGE as error:
-            raise ValueError(
+            raise InputError(
                 f"{path} is damaged or cut short. Copy it again, or compute it anew."
             ) from error
-    raise ValueError(
+    raise InputError(
         f"{path} has format version {header['format_version']}, and this mfgnn reads up to "
         f"{FORMAT_VERSION}. Upgrade mfgnn."
     )

@@ -6,19 +6,21 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from mfgnn.errors import InputError
+
 
 def check_target(path: str | os.PathLike, *, overwrite: bool) -> Path:
     """``path`` in full, if a file may be written there. Call it before a long computation."""
     target = Path(path).expanduser().resolve()
     if target.is_dir():
-        raise ValueError(f"{path} is a folder. Give the name of a file.")
+        raise InputError(f"{path} is a folder. Give the name of a file.")
     if target.exists() and not overwrite:
-        raise ValueError(f"{path} already exists. Choose another name, or ask to overwrite it.")
+        raise InputError(f"{path} already exists. Choose another name, or ask to overwrite it.")
     nearest = next(parent for parent in target.parents if parent.exists())
     if not nearest.is_dir():
-        raise ValueError(f"Cannot write {path}: {nearest} is a file, not a folder.")
+        raise InputError(f"Cannot write {path}: {nearest} is a file, not a folder.")
     if not os.access(nearest, os.W_OK):
-        raise ValueError(f"Cannot write {path}: {nearest} is read-only. Choose another folder.")
+        raise InputError(f"Cannot write {path}: {nearest} is read-only. Choose another folder.")
     return target
 
 

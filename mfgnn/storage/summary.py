@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from mfgnn.errors import InputError
 from mfgnn.storage.atomic import write_text
 
 
@@ -16,7 +17,7 @@ def to_builtin(value: Any) -> Any:
         return list(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    raise ValueError(
+    raise InputError(
         f"A {type(value).__name__} cannot be stored as JSON. Use numbers, strings, lists and dicts."
     )
 

@@ -9,6 +9,7 @@ import numpy as np
 from mfgnn.arguments import count
 from mfgnn.dynamics.run import Run
 from mfgnn.dynamics.simulate import simulate
+from mfgnn.errors import InputError
 from mfgnn.gibbs.diagnostics import Distance, Observer
 from mfgnn.gibbs.distances.diagnosis import diagnose_with
 from mfgnn.gibbs.solution import GibbsSolution
@@ -78,7 +79,7 @@ def equilibrate(
         **dynamics,
     )
     if run.status == "diverged":
-        raise ValueError(run.message)
+        raise InputError(run.message)
     last = len(run.history.time) - 1
     chosen = np.union1d(0, np.geomspace(1, last, _MEASURED).round().astype(int))
     measured = []

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from mfgnn.errors import InputError
+
 NOISE_THRESHOLD = 3.0
 MIN_POINTS = 3
 
@@ -105,14 +107,14 @@ def _fit(
     x, values = np.asarray(at, float), np.asarray(measured, float)
     errors = np.zeros_like(values) if stderr is None else np.asarray(stderr, float)
     if x.ndim != 1 or not x.shape == values.shape == errors.shape:
-        raise ValueError(
+        raise InputError(
             "x, values and stderr must be lists of one length, not of shapes "
             f"{x.shape}, {values.shape} and {errors.shape}."
         )
     if not np.isfinite(x).all() or (is_power_law and (x <= 0).any()):
-        raise ValueError(f"x must be finite, and positive for a power law, not {x.tolist()}.")
+        raise InputError(f"x must be finite, and positive for a power law, not {x.tolist()}.")
     if (errors < 0).any():
-        raise ValueError(f"A standard error cannot be negative, as {errors.min()} is.")
+        raise InputError(f"A standard error cannot be negative, as {errors.min()} is.")
 
     finite = np.isfinite(values) & np.isfinite(errors)
     used = finite & (np.abs(values) > NOISE_THRESHOLD * errors)
@@ -147,7 +149,7 @@ def _line(x: np.ndarray, y: np.ndarray, errors: np.ndarray) -> tuple[float, floa
     """The slope, half its 95% interval, the intercept, and whether χ² rejects the line."""
     weighted = bool(errors.any())
     if weighted and not errors.all():
-        raise ValueError("Some standard errors are zero and some are not. Give all, or none.")
+        raise InputError("Some standard errors are zero and some are not. Give all, or none.")
     weights = errors**-2 if weighted else np.ones_like(x)
     x_mean, y_mean = np.average(x, weights=weights), np.average(y, weights=weights)
     leverage = weights @ (x - x_mean) ** 2

@@ -11,6 +11,7 @@ import xarray
 from jax.sharding import Mesh
 
 from mfgnn.arguments import choose, count
+from mfgnn.errors import InputError
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.graphs.loading import load
 from mfgnn.report.style import save_figure
@@ -46,7 +47,7 @@ class Grid:
             num_seeds=count("The number of seeds", self.num_seeds, least=2),
         )
         if self.widths[-1] > MAX_WIDTH:
-            raise ValueError(f"A width is at most {MAX_WIDTH:,}, not {self.widths[-1]:,}.")
+            raise InputError(f"A width is at most {MAX_WIDTH:,}, not {self.widths[-1]:,}.")
 
 
 def _chosen(what: str, names: Sequence[str], options: Sequence[str]) -> list[str]:
@@ -64,7 +65,7 @@ def load_proteins(source: str | os.PathLike[str]) -> GraphDataset:
     size = len(data), data.num_nodes, data.num_edges, data.num_features
     if size != _PROTEINS_SIZE:
         template = "{:,} graphs, {:,} nodes, {:,} edges and {} features"
-        raise ValueError(
+        raise InputError(
             f"{source} is not PROTEINS: it has {template.format(*size)}, not "
             f"{template.format(*_PROTEINS_SIZE)}."
         )
@@ -82,7 +83,7 @@ def train(
     """Adds to the sweep in ``out`` those cells of the grid that it lacks."""
     for folder in (out / "figures", out / "tables"):
         if folder.exists() and not (out / "sweep.json").exists():
-            raise ValueError(f"{folder} exists and is not this experiment's. Use a new folder.")
+            raise InputError(f"{folder} exists and is not this experiment's. Use a new folder.")
     # The data set comes first, so that each sample is drawn and embedded once.
     axes = {
         "dataset": grid.datasets,
@@ -132,9 +133,9 @@ def report(out: Path) -> list[Table]:
 def _finished_cells(out: Path) -> xarray.Dataset:
     results = open_sweep(out)
     if json.loads(results.attrs["settings"]).get("experiment") != SETTINGS["experiment"]:
-        raise ValueError(f"{out} holds another sweep. Give a folder that mfgnn reproduce wrote.")
+        raise InputError(f"{out} holds another sweep. Give a folder that mfgnn reproduce wrote.")
     if "gap" not in results:
-        raise ValueError(f"{out} holds no finished fit yet. Run mfgnn reproduce to train.")
+        raise InputError(f"{out} holds no finished fit yet. Run mfgnn reproduce to train.")
     results = results.drop_vars([STATUS, FAILURE]).sortby(["width", "seed"])
     order = {"dataset": FULL.datasets, "model": FULL.models}
     return results.sel(

@@ -13,6 +13,7 @@ import numpy as np
 import xarray
 
 from mfgnn.arguments import choose, count
+from mfgnn.errors import InputError
 from mfgnn.progress import Progress
 from mfgnn.report.markup import one_line
 from mfgnn.storage.atomic import atomic_write
@@ -71,10 +72,10 @@ def sweep(
         batch = choose("axis to batch", batch, checked)
     if batch_size is not None:
         if batch is None:
-            raise ValueError("batch_size needs an axis to batch over. Add batch='seed'.")
+            raise InputError("batch_size needs an axis to batch over. Add batch='seed'.")
         batch_size = count("batch_size", batch_size)
     if not isinstance(settings, Mapping | None):
-        raise ValueError(f"settings must be a dict, not {settings!r}.")
+        raise InputError(f"settings must be a dict, not {settings!r}.")
     call = _caller(fn, checked, base, batch)
     work = grid.batches(checked, batch, batch_size)
     if share is not None:
@@ -120,10 +121,10 @@ def open_sweep(folder: str | os.PathLike) -> xarray.Dataset:
 
 def _checked_share(share: Any) -> tuple[int, int]:
     if np.shape(share) != (2,):
-        raise ValueError(f"share must be (index, count), such as (0, 4), not {share!r}.")
+        raise InputError(f"share must be (index, count), such as (0, 4), not {share!r}.")
     index, num_jobs = count("share[0]", share[0], least=0), count("share[1]", share[1])
     if index >= num_jobs:
-        raise ValueError(f"The share's index runs from 0 to {num_jobs - 1}, so cannot be {index}.")
+        raise InputError(f"The share's index runs from 0 to {num_jobs - 1}, so cannot be {index}.")
     return index, num_jobs
 
 
@@ -134,7 +135,7 @@ def _without(point: grid.Point, axis: str | None) -> grid.Point:
 def _caller(fn: Callable, axes: grid.Axes, base: jax.Array, batch: str | None) -> Callable:
     """A function from points to their outputs. A wrong signature is refused before any work."""
     if not callable(fn):
-        raise ValueError(f"The first argument must be a function, not {fn!r}.")
+        raise InputError(f"The first argument must be a function, not {fn!r}.")
     signature = inspect.signature(fn)
     takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
     unwanted = set() if takes_all else {"key", "seed"} - signature.parameters.keys()
@@ -144,11 +145,11 @@ def _caller(fn: Callable, axes: grid.Axes, base: jax.Array, batch: str | None) -
     try:
         signature.bind(**dict.fromkeys(names))
     except TypeError as error:
-        raise ValueError(
+        raise InputError(
             f"The function must take exactly the arguments {', '.join(names)}: {error}."
         ) from None
     if "seed" in axes and "seed" in unwanted and "key" in unwanted:
-        raise ValueError("The function takes neither key nor seed, so seeds would not differ.")
+        raise InputError("The function takes neither key nor seed, so seeds would not differ.")
 
     def call(points: list[grid.Point]) -> list:
         keys = [grid.key_at(base, point) for point in points]

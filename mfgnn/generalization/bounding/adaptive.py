@@ -3,6 +3,7 @@
 import math
 import numbers
 
+from mfgnn.errors import InputError
 from mfgnn.generalization.bounding.bound import Bound, checked_delta, sample_size
 from mfgnn.generalization.bounding.constants import constants
 from mfgnn.generalization.bounding.theorems import why_unbounded
@@ -66,11 +67,11 @@ def _kl_to_prior(problem: Problem, measure: Measure | float) -> tuple[float, str
     if isinstance(measure, GibbsMeasure):
         problem.check_measure(measure)
         if measure.prior != problem.prior:
-            raise ValueError(f"The measure has {measure.prior}, and the problem {problem.prior}.")
+            raise InputError(f"The measure has {measure.prior}, and the problem {problem.prior}.")
         return float(measure.kl_to_prior), ""
     if isinstance(measure, Measure):
         induced = induced_measure(problem, measure)
         doubt = "The KL is that of the Gibbs measure that the cloud induces."
         doubt += "" if induced.converged else f" {induced.message}"
         return float(induced.measure.kl_to_prior), doubt
-    raise ValueError(f"Expected a measure, or its KL as a finite number ≥ 0, not {measure!r}.")
+    raise InputError(f"Expected a measure, or its KL as a finite number ≥ 0, not {measure!r}.")

@@ -5,6 +5,7 @@ import numbers
 from typing import Any, Literal
 
 from mfgnn.arguments import count
+from mfgnn.errors import InputError
 from mfgnn.generalization.bounding.constants import Constants
 from mfgnn.measure.problem import Problem
 
@@ -79,7 +80,7 @@ def sample_size(problem: Problem, n: int | None) -> float:
 def checked_delta(delta: Any) -> float:
     """δ as a float, if it is a probability strictly between 0 and 1."""
     if not (isinstance(delta, numbers.Real) and 0 < float(delta) < 1):
-        raise ValueError(
+        raise InputError(
             f"delta must lie strictly between 0 and 1 (0.05 for 95% confidence), not {delta!r}."
         )
     return float(delta)

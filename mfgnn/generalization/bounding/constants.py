@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from mfgnn.arguments import choose
+from mfgnn.errors import InputError
 from mfgnn.generalization.bounding import extent
 from mfgnn.generalization.bounding.loss_limits import loss_limits
 from mfgnn.measure.problem import Problem
@@ -107,7 +108,7 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
             which removes the degrees for every filter but ``"sum"``.
     """
     if not isinstance(problem, Problem):
-        raise ValueError(f"Expected a Problem, not {problem!r}.")
+        raise InputError(f"Expected a Problem, not {problem!r}.")
     form = choose("form", form, FORMS)
     model, data = problem.model, problem.data
     feature_norm, largest_graph = extent.feature_norm(data), int(data.graphs.n_node.max())
@@ -128,7 +129,7 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
             neuron_bound = output_bound = _neuron_limit(model, wall, reach, form)
             from_sample += ["feature_norm", *_filter_inputs(model.filter, form)]
     elif form != "pooled":
-        raise ValueError(f"The form {form!r} needs a GCN or an MPGNN, not {model!r}.")
+        raise InputError(f"The form {form!r} needs a GCN or an MPGNN, not {model!r}.")
     if isinstance(model, Network) and model.readout == "sum":
         output_bound = largest_graph * neuron_bound
         from_sample.append("largest_graph")

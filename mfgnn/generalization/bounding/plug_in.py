@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mfgnn.arguments import count
+from mfgnn.errors import InputError
 from mfgnn.generalization.bounding import extent
 from mfgnn.generalization.bounding.bound import Bound, checked_delta, sample_size
 from mfgnn.generalization.bounding.constants import constants
@@ -104,17 +105,17 @@ def authors_plug_in(
 def trained_weights(problem: Problem, cloud: ParticleCloud) -> tuple[np.ndarray, np.ndarray]:
     """u and a(b) of each particle of one network of the problem's model."""
     if not isinstance(cloud, ParticleCloud):
-        raise ValueError(f"This needs a trained network, such as run.measure, not {cloud!r}.")
+        raise InputError(f"This needs a trained network, such as run.measure, not {cloud!r}.")
     if cloud.num_replicas is not None:
-        raise ValueError("This needs one network: select a replica with cloud[r].")
+        raise InputError("This needs one network: select a replica with cloud[r].")
     if cloud.model != problem.model:
-        raise ValueError(f"The cloud is over {cloud.model}, the problem over {problem.model}.")
+        raise InputError(f"The cloud is over {cloud.model}, the problem over {problem.model}.")
     if not isinstance(cloud.model, Network):
-        raise ValueError(f"This needs a GCN or an MPGNN, not {cloud.model!r}.")
+        raise InputError(f"This needs a GCN or an MPGNN, not {cloud.model!r}.")
     cloud.check_features(problem.schema.num_features)
     params = np.asarray(cloud.params, np.float64)
     if not np.isfinite(params).all():
-        raise ValueError("The cloud has weights that are not finite: its training diverged.")
+        raise InputError("The cloud has weights that are not finite: its training diverged.")
     return params[:, :-1], np.asarray(cloud.model.output_weight(cloud.params[:, -1]), np.float64)
 
 
@@ -127,7 +128,7 @@ def _authors_model(problem: Problem) -> Network:
         and isinstance(problem.loss, Logistic)
     ):
         return model
-    raise ValueError(
+    raise InputError(
         "The authors' formulas cover the logistic loss with a tanh GCN (sym or rw) or MPGNN "
         f"(laplacian), not {problem.loss} with {model!r}."
     )

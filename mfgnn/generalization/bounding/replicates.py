@@ -5,6 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.estimate import Estimate
 from mfgnn.generalization.bounding.bound import Bound
 from mfgnn.generalization.bounding.constants import constants
@@ -83,9 +84,9 @@ def kl_lower(problem: Problem, pairs: Pairs) -> Bound:
 def _doubt(problem: Problem, pairs: Pairs) -> str:
     """Why these pairs give only an approximation, if they do."""
     if not isinstance(pairs, Pairs):
-        raise ValueError(f"This bound takes the result of gap.replace_one, not {pairs!r}.")
+        raise InputError(f"This bound takes the result of gap.replace_one, not {pairs!r}.")
     if not math.isclose(pairs.alpha, problem.alpha, rel_tol=1e-6):
-        raise ValueError(
+        raise InputError(
             f"The pairs were fitted at alpha={pairs.alpha:g} and the problem has "
             f"alpha={problem.alpha:g}: pass the problem that gap.replace_one was given."
         )

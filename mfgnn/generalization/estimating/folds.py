@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arguments import count, random_key
+from mfgnn.errors import InputError
 from mfgnn.estimate import Estimate
 from mfgnn.generalization.estimating.refits import Batch, each, refit, tuned
 from mfgnn.generalization.estimating.samples import whole_counts
@@ -50,7 +51,7 @@ def k_fold(
 def checked_folds(num_folds: int, n: int) -> int:
     """The number of folds, if n graphs can fill them."""
     if (size := count("The number of folds", num_folds, least=2)) > n:
-        raise ValueError(f"{n:,} graphs cannot make {size:,} folds. Choose fewer folds.")
+        raise InputError(f"{n:,} graphs cannot make {size:,} folds. Choose fewer folds.")
     return size
 
 

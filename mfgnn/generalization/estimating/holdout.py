@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arguments import count
+from mfgnn.errors import InputError
 from mfgnn.estimate import Estimate
 from mfgnn.generalization.estimating.refits import Batch, each, refit
 from mfgnn.generalization.estimating.samples import (
@@ -38,7 +39,7 @@ def holdout(problem: Problem, measure: Measure, test: GraphDataset) -> Estimate:
     counts = whole_counts(problem)
     check_measure(problem, measure)
     if not isinstance(test, GraphDataset) or len(test) < 2:
-        raise ValueError(f"test must be a GraphDataset of at least 2 graphs, not {test!r}.")
+        raise InputError(f"test must be a GraphDataset of at least 2 graphs, not {test!r}.")
     predictions = finite(problem.predict(measure, test))
     problem.loss.check(test)
     tested = np.asarray(problem.loss(predictions, test.labels), np.float64)

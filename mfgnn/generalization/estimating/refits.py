@@ -15,6 +15,7 @@ import numpy as np
 from mfgnn.arguments import count
 from mfgnn.embedding.base import pytree
 from mfgnn.embedding.devices import jit_wide
+from mfgnn.errors import InputError
 from mfgnn.learners.base import Fit, Learner
 from mfgnn.measure.problem import Problem
 from mfgnn.progress import Progress
@@ -112,7 +113,7 @@ def refit(
 def tuned(learner: Learner, problem: Problem, key: jax.Array) -> Learner:
     """The learner with its step, length or rule fixed for all the fits to come."""
     if not isinstance(learner, Learner):
-        raise ValueError(
+        raise InputError(
             f"learner must be a Learner, such as Exact() or Langevin(), not {learner!r}."
         )
     return learner.tune(problem, key)

@@ -9,6 +9,7 @@ import numpy as np
 from mfgnn.arguments import count, random_key
 from mfgnn.embedding.embed import embed_stacked
 from mfgnn.embedding.skeleton import fit_skeleton
+from mfgnn.errors import InputError
 from mfgnn.generalization.estimating.refits import Batch, tuned
 from mfgnn.generalization.estimating.skeletons import Skeletons
 from mfgnn.graphs.dataset import GraphDataset
@@ -40,9 +41,9 @@ class Samples:
         key: jax.Array,
     ) -> None:
         if not isinstance(problem, Problem):
-            raise ValueError(f"Expected a Problem, not {problem!r}.")
+            raise InputError(f"Expected a Problem, not {problem!r}.")
         if not callable(getattr(source, "sample", None)):
-            raise ValueError(f"source must be a GraphDataset or a generator, not {source!r}.")
+            raise InputError(f"source must be a GraphDataset or a generator, not {source!r}.")
         self.n = count("n", n, least=2)
         self.size = count("num_replicates", num_replicates, least=2)
         self._source = source
@@ -105,7 +106,7 @@ class Samples:
         samples = [self._source.sample(key, size) for key in keys]
         for sample in samples:
             if len(sample) != size:
-                raise ValueError(f"The source was asked for {size} graphs and gave {len(sample)}.")
+                raise InputError(f"The source was asked for {size} graphs and gave {len(sample)}.")
             self._problem.schema.check_compatible(sample.schema)
             self._problem.loss.check(sample)
         stacked = skeletons and skeletons.stacked(samples)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from mfgnn.dynamics import stationarity
+from mfgnn.errors import InputError
 
 
 class Mixing(NamedTuple):
@@ -37,7 +38,7 @@ def mixing(draws: Any) -> Mixing:
     shape, fewest = np.shape(draws), stationarity.FEWEST_DRAWS
     if len(shape) < 2 or shape[1] < fewest or 0 in shape:
         found = f"shape {shape}" if shape else f"a {type(draws).__name__}"
-        raise ValueError(
+        raise InputError(
             f"mixing needs an array of replicas × records, with at least {fewest} records, not "
             f"{found}. For a run without replicas, pass draws[None]."
         )

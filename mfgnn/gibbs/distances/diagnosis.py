@@ -8,6 +8,7 @@ import numpy as np
 
 from mfgnn.arguments import count
 from mfgnn.dynamics.run import ConvergenceWarning
+from mfgnn.errors import InputError
 from mfgnn.gibbs.distances.distance import Distance
 from mfgnn.gibbs.distances.observer import Observer, check_cloud
 from mfgnn.gibbs.distances.tempering import MAX_STAGES
@@ -68,10 +69,10 @@ def diagnose_with(
     check_cloud(problem, cloud)
     num_draws = count("num_draws", num_draws, least=2)
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(cloud.params)):
-        raise ValueError("The cloud has parameters that are not finite: its run diverged.")
+        raise InputError("The cloud has parameters that are not finite: its run diverged.")
     low, high = np.array(problem.prior.walls or (-np.inf, np.inf), np.float32)
     if not all(low <= np.min(leaf) and np.max(leaf) <= high for leaf in jax.tree.leaves(cloud)):
-        raise ValueError(f"The cloud has parameters that {problem.prior} rules out.")
+        raise InputError(f"The cloud has parameters that {problem.prior} rules out.")
 
     replicas = cloud.num_replicas
     clouds = [cloud] if replicas is None else (cloud[index] for index in range(replicas))

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from mfgnn.arguments import choose, random_key
+from mfgnn.errors import InputError
 from mfgnn.gibbs.distances import reference
 from mfgnn.gibbs.distances.fixed_point import fixed_point
 from mfgnn.gibbs.distances.halves import halve
@@ -38,7 +39,7 @@ class Observer:
         only: str | Iterable[str] | None = None,
     ) -> None:
         if not isinstance(problem, Problem):
-            raise ValueError(f"Expected a Problem(data, model, alpha), not {problem!r}.")
+            raise InputError(f"Expected a Problem(data, model, alpha), not {problem!r}.")
         self._problem, self._exact = problem, exact
         self._names = _chosen(only, has_exact=exact is not None)
         reference_key, self._key, self._floor_key = jax.random.split(random_key(key), 3)
@@ -48,7 +49,7 @@ class Observer:
     def __call__(self, cloud: ParticleCloud) -> dict[str, jax.Array]:
         check_cloud(self._problem, cloud)
         if cloud.num_replicas is not None:
-            raise ValueError("An observer takes one cloud: select cloud[r], or use diagnose.")
+            raise InputError("An observer takes one cloud: select cloud[r], or use diagnose.")
         to_induced = self._to_induced(cloud.params, self._key, for_floor=False)
         values = self._to_exact(cloud.params, self._key) | to_induced
         return {name: values[name] for name in self._names}
@@ -99,10 +100,10 @@ class Observer:
 def check_cloud(problem: Problem, cloud: ParticleCloud) -> None:
     """Raises a ValueError unless the distances can be measured on this."""
     if not isinstance(cloud, ParticleCloud):
-        raise ValueError(f"Expected a cloud of particles, such as run.measure, not {cloud!r}.")
+        raise InputError(f"Expected a cloud of particles, such as run.measure, not {cloud!r}.")
     problem.check_measure(cloud)
     if cloud.num_particles < 2:
-        raise ValueError("The distances need at least 2 particles. Pool replicas with .pooled().")
+        raise InputError("The distances need at least 2 particles. Pool replicas with .pooled().")
 
 
 def _chosen(only: str | Iterable[str] | None, *, has_exact: bool) -> tuple[str, ...]:
@@ -111,7 +112,7 @@ def _chosen(only: str | Iterable[str] | None, *, has_exact: bool) -> tuple[str, 
     asked = [only] if isinstance(only, str) else only
     names = tuple(choose("distance", name, (*TO_EXACT, *TO_INDUCED)) for name in asked)
     if not names:
-        raise ValueError("only names no distance. Leave it out to get all of them.")
+        raise InputError("only names no distance. Leave it out to get all of them.")
     if not has_exact and (missing := [name for name in names if name in TO_EXACT]):
-        raise ValueError(f"{missing[0]} needs the exact solution. Pass exact=solve_gibbs(problem).")
+        raise InputError(f"{missing[0]} needs the exact solution. Pass exact=solve_gibbs(problem).")
     return names

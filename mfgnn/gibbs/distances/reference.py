@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mfgnn.embedding.base import pytree
+from mfgnn.errors import InputError
 from mfgnn.gibbs.distances.entropy import entropy
 from mfgnn.gibbs.distances.points import Points, shuffled
 from mfgnn.gibbs.distances.wasserstein import Slices, slices_of
@@ -29,13 +30,13 @@ class Reference:
 def reference_of(problem: Problem, exact: GibbsSolution, key: jax.Array) -> Reference:
     """Raises a ValueError unless ``exact`` solves this problem."""
     if not isinstance(exact, GibbsSolution):
-        raise ValueError(f"exact must be the result of solve_gibbs(problem), not {exact!r}.")
+        raise InputError(f"exact must be the result of solve_gibbs(problem), not {exact!r}.")
     if not exact.converged:
-        raise ValueError(f"The exact solution is no reference to measure against. {exact.message}")
+        raise InputError(f"The exact solution is no reference to measure against. {exact.message}")
     predictions = jnp.asarray(problem.predict(exact.measure), jnp.float32)
     same_risk = np.isclose(problem.target.risk(predictions), exact.risk, rtol=1e-5, atol=1e-7)
     if not (same_risk and (exact.alpha, exact.measure.prior) == (problem.alpha, problem.prior)):
-        raise ValueError("exact solves another problem. Call solve_gibbs on this one.")
+        raise InputError("exact solves another problem. Call solve_gibbs on this one.")
     sample_key, direction_key = jax.random.split(key)
     sample = np.asarray(exact.measure.sample(sample_key, _NUM_SAMPLES))
     return Reference(predictions, jnp.float32(exact.objective), slices_of(direction_key, sample))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.estimate import Estimate
 from mfgnn.studies.sweeping.grid import FAILURE, STATUS, Point
 
@@ -28,19 +29,19 @@ class Cell(NamedTuple):
 def outputs_of(returned: Any, axes: Collection[str], size: int | None) -> list[dict[str, Output]]:
     """The outputs of each cell of one call; ``size`` is that of the batch, if there is one."""
     if not isinstance(returned, Mapping):
-        raise ValueError(
+        raise InputError(
             f"The function returned a {type(returned).__name__}. Return a dict: {{'risk': risk}}."
         )
     cells: list[dict[str, Output]] = [{} for _ in range(size or 1)]
     for name, value in _flattened(returned):
         if name in cells[0]:
-            raise ValueError(f"Two results are called {name!r}. Rename one.")
+            raise InputError(f"Two results are called {name!r}. Rename one.")
         outputs = _split(name, value, size)
         for word in (name, *outputs[0].dims):
             if not isinstance(word, str) or not word.strip(". ") or "/" in word:
-                raise ValueError(f"netCDF cannot store the name {word!r}. Use text with no slash.")
+                raise InputError(f"netCDF cannot store the name {word!r}. Use text with no slash.")
             if word in axes or word in (STATUS, FAILURE):
-                raise ValueError(f"The sweep itself uses the name {word!r}. Rename that result.")
+                raise InputError(f"The sweep itself uses the name {word!r}. Rename that result.")
         for cell, output in zip(cells, outputs, strict=True):
             cell[name] = output
     return cells
@@ -83,7 +84,7 @@ def _split(name: str, value: Any, size: int | None) -> list[Output]:
     # A copy, since the function may fill the same buffer again in its next call.
     array = np.array(value)
     if array.dtype.kind not in "biufU":
-        raise ValueError(
+        raise InputError(
             f"Result {name!r} ({type(value).__name__} of {array.dtype}) cannot be stored. "
             "Return real numbers, booleans, strings or arrays of them."
         )
@@ -92,7 +93,7 @@ def _split(name: str, value: Any, size: int | None) -> list[Output]:
     elif array.shape[:1] == (size,):
         parts = [array[index, ...] for index in range(size)]
     else:
-        raise ValueError(
+        raise InputError(
             f"Result {name!r} has shape {array.shape}. Its first axis must have one entry for "
             f"each of the {size} keys of the batch."
         )
@@ -100,7 +101,7 @@ def _split(name: str, value: Any, size: int | None) -> list[Output]:
     if dims is None:
         dims = tuple(f"{name}_dim_{index}" for index in range(rank))
     if not len(dims) == len(set(dims)) == rank:
-        raise ValueError(f"Result {name!r} needs {rank} distinct dimension names, not {dims}.")
+        raise InputError(f"Result {name!r} needs {rank} distinct dimension names, not {dims}.")
     return [Output(dims, part) for part in parts]
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from mfgnn.errors import InputError
 from mfgnn.storage.archive import read_archive, write_archive
 from mfgnn.storage.atomic import write_text
 from mfgnn.storage.summary import to_builtin
@@ -38,16 +39,16 @@ class SweepFolder:
     def plan(self) -> dict[str, Any]:
         """The axes of the latest call, and the settings and base key of all calls."""
         if not self._plan_path.is_file():
-            raise ValueError(f"{self.path} holds no sweep.json. Give the folder of a sweep.")
+            raise InputError(f"{self.path} holds no sweep.json. Give the folder of a sweep.")
         try:
             plan = json.loads(self._plan_path.read_bytes())
             if plan["format_version"] <= FORMAT_VERSION:
                 return {name: plan[name] for name in ("format_version", "axes", "settings", "key")}
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(
+            raise InputError(
                 f"{self._plan_path} is damaged or foreign. Restore it, or use a new folder."
             ) from error
-        raise ValueError(
+        raise InputError(
             f"{self.path} has format version {plan['format_version']}, and this mfgnn reads up to "
             f"{FORMAT_VERSION}. Upgrade mfgnn."
         )
@@ -60,7 +61,7 @@ class SweepFolder:
         occupied = [path for path in (self.results_path, self._cells_path) if path.exists()]
         if not self._plan_path.exists():
             if occupied:
-                raise ValueError(f"{occupied[0]} exists and is not a sweep's. Use a new folder.")
+                raise InputError(f"{occupied[0]} exists and is not a sweep's. Use a new folder.")
             try:
                 write_text(self._plan_path, text)
             except ValueError:
@@ -69,7 +70,7 @@ class SweepFolder:
                     raise
         saved = self.plan()
         if differences := list(_differences(saved, json.loads(text))):
-            raise ValueError(
+            raise InputError(
                 f"The sweep in {self.path} was started differently: {'; '.join(differences)}. "
                 "Change that back, or use a new folder."
             )

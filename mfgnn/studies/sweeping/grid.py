@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from mfgnn.errors import InputError
+
 Coordinate = str | int | float | bool | None
 Point = dict[str, Coordinate]
 Axes = dict[str, list[Coordinate]]
@@ -22,19 +24,19 @@ RESERVED = ("key", "shared_key", STATUS, FAILURE)
 def checked_axes(axes: Mapping[str, Collection[Any]]) -> Axes:
     """The axes as lists of distinct Python values."""
     if not isinstance(axes, Mapping) or not axes:
-        raise ValueError("axes must map at least one name to its values: {'alpha': [1, 10]}.")
+        raise InputError("axes must map at least one name to its values: {'alpha': [1, 10]}.")
     for name, values in axes.items():
         if not isinstance(name, str) or not name.isidentifier() or name in RESERVED:
-            raise ValueError(
+            raise InputError(
                 f"An axis cannot be called {name!r}. "
                 f"Use a Python name other than {', '.join(RESERVED)}."
             )
         listed = isinstance(values, Collection) and getattr(values, "ndim", 1) == 1
         if not listed or isinstance(values, str | bytes) or len(values) == 0:
-            raise ValueError(f"Axis {name!r} needs a list of one or more values, not {values!r}.")
+            raise InputError(f"Axis {name!r} needs a list of one or more values, not {values!r}.")
     size = math.prod(len(values) for values in axes.values())
     if size > MAX_CELLS:
-        raise ValueError(f"A sweep has at most {MAX_CELLS:,} cells, not {size:,}. Shorten an axis.")
+        raise InputError(f"A sweep has at most {MAX_CELLS:,} cells, not {size:,}. Shorten an axis.")
     checked = {name: [_coordinate(name, v) for v in values] for name, values in axes.items()}
     for name, values in checked.items():
         seen: set[str] = set()
@@ -42,7 +44,7 @@ def checked_axes(axes: Mapping[str, Collection[Any]]) -> Axes:
             # By its text, since 1 and "1" could not be told apart as labels.
             text = str(_canonical(value))
             if text in seen:
-                raise ValueError(f"Axis {name!r} has the value {value!r} twice. Remove one.")
+                raise InputError(f"Axis {name!r} has the value {value!r} twice. Remove one.")
             seen.add(text)
     return checked
 
@@ -83,7 +85,7 @@ def base_key(key: Any) -> jax.Array:
         return jax.random.wrap_key_data(key)
     typed = isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
     if not typed or key.shape:
-        raise ValueError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}.")
+        raise InputError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}.")
     return key
 
 
@@ -122,7 +124,7 @@ def _coordinate(name: str, value: Any) -> Coordinate:
         # Through its digits, so that 0.1 in float32 is the coordinate 0.1.
         value = float(str(scalar)) if scalar.dtype.kind == "f" else scalar.item()
     if not isinstance(value, Coordinate) or value != value:
-        raise ValueError(
+        raise InputError(
             f"Axis {name!r} holds {value!r}. Use strings, numbers, booleans or None, "
             "and build other objects from them inside the function."
         )
