@@ -24,7 +24,7 @@ from mfgnn.measure.base import Covariance, Measure
 from mfgnn.model.networks import Network
 from mfgnn.model.priors import Gaussian, Prior, Uniform
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ARRAYS = ("_types", "_coefficients", "_latent", "_log_weights", "_field")
 
 
@@ -35,6 +35,11 @@ class GibbsMeasure(Measure):
     It carries the integration rule that it was solved on, and is a pytree. One from `solve_gibbs`
     computes in NumPy float64. One from `Exact`, and any under a JAX transformation, computes in
     JAX.
+
+    Attributes:
+        converged: Whether the solve that found it converged: a bool on the host, and an array
+            from `Exact.fit`. A measure saved alone in format 1 has no record of it, and is
+            restored with False.
     """
 
     _types: Any
@@ -45,6 +50,7 @@ class GibbsMeasure(Measure):
     model: Network = static()
     prior: Gaussian | Uniform = static()
     schema: Schema | None = static()
+    converged: Any = False
 
     @property
     def log_normaliser(self) -> Any:
@@ -106,7 +112,7 @@ class GibbsMeasure(Measure):
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Settings for JSON and arrays, without the model, the prior and the schema."""
         arrays = {name[1:]: np.asarray(getattr(self, name), np.float64) for name in _ARRAYS}
-        return {"version": FORMAT_VERSION}, arrays
+        return {"version": FORMAT_VERSION, "converged": bool(np.all(self.converged))}, arrays
 
     @classmethod
     def from_stored(
@@ -122,7 +128,8 @@ class GibbsMeasure(Measure):
         if settings["version"] > FORMAT_VERSION:
             raise InputError("This Gibbs measure was saved by a newer mfgnn. Upgrade mfgnn.")
         leaves = {name: arrays[name[1:]] for name in _ARRAYS}
-        return cls(**leaves, model=model, prior=Family.of(model, prior).prior, schema=schema)
+        prior, converged = Family.of(model, prior).prior, settings.get("converged", False)
+        return cls(**leaves, model=model, prior=prior, schema=schema, converged=converged)
 
     def __repr__(self) -> str:
         return f"GibbsMeasure({type(self.model).__name__}, {self._field.shape[-1]:,} points)"

@@ -10,6 +10,7 @@ from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.graphs.schema import Schema
 from mfgnn.model.networks import Network
 from mfgnn.model.priors import Prior
+from mfgnn.storage.settings import from_stored
 
 _ARRAYS = ("predictions", "dual_variables")
 
@@ -72,8 +73,10 @@ class GibbsSolution:
         measure = GibbsMeasure.from_stored(
             settings["measure"], arrays, model=model, prior=prior, schema=schema
         )
-        stored = {**settings, **arrays, "measure": measure}
-        return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
+        stored = {**settings, **{name: arrays[name] for name in _ARRAYS if name in arrays}}
+        # In format 1 only the solution records the flag.
+        measure = dataclasses.replace(measure, converged=settings.get("converged", False))
+        return from_stored(cls, stored | {"measure": measure})
 
     def __repr__(self) -> str:
         return (

@@ -1,5 +1,6 @@
 """The front door of the exact solver."""
 
+import dataclasses
 import math
 import warnings
 from typing import Any
@@ -105,7 +106,7 @@ def solve(
         f"size {effective:,.0f} of {size:,} points"
     )
     return GibbsSolution(
-        measure=measure,
+        measure=dataclasses.replace(measure, converged=not fault),
         predictions=state.predictions,
         dual_variables=state.coefficients,
         alpha=float(problem.alpha),

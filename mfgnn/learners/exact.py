@@ -127,4 +127,5 @@ def _fit(rule: Rule, problem: Problem, tolerance: float) -> Fit:
     tilt = nodes.points.T, nodes.pooling.spread(state.coefficients)
     known = rule.latent, rule.log_weights, state.field
     measure = GibbsMeasure(*tilt, *known, family.model, family.prior, problem.schema)
-    return Fit(measure, solved & resolved & ~has_escaped(measure, tolerance / 30))
+    converged = solved & resolved & ~has_escaped(measure, tolerance / 30)
+    return Fit(dataclasses.replace(measure, converged=converged), converged)

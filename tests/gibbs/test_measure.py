@@ -1,3 +1,5 @@
+import pathlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,9 @@ import scipy.integrate
 import scipy.stats
 
 import mfgnn as mf
+from mfgnn.gibbs.induced import induced_measure
 from mfgnn.gibbs.output_weight import OutputWeight
+from mfgnn.storage.archive import read_archive, write_archive
 from tests.gibbs import brute_force
 from tests.gibbs.brute_force import orthonormal_rows, random_graphs
 
@@ -131,8 +135,27 @@ def test_a_restored_solution_predicts_on_new_graphs(solved, tmp_path):
         np.testing.assert_allclose(measure.predict(NEW), truth.predict(NEW), atol=1e-5)
         np.testing.assert_array_equal(measure.sample(key, 5), found.measure.sample(key, 5))
         assert measure.schema == problem.schema and measure.prior == problem.prior
+        assert measure.converged is True
     again = mf.solve_gibbs(problem, init=restored, progress=False)
     np.testing.assert_allclose(again.predictions, found.predictions, atol=1e-4)
+
+
+def test_a_measure_keeps_the_flag_of_a_solve_that_failed(tmp_path):
+    problem = PROBLEMS["unbounded"]
+    with pytest.warns(RuntimeWarning):
+        failed = mf.solve_gibbs(problem, tolerance=1e-6, max_points=1024, progress=False)
+    mf.save(tmp_path / "measure", failed.measure)
+    assert failed.measure.converged is False and mf.restore(tmp_path / "measure").converged is False
+    assert induced_measure(problem, failed.measure).measure.converged is True
+
+
+def test_in_format_1_only_a_solution_knows_that_it_converged(tmp_path):
+    path = pathlib.Path(__file__).parents[1] / "stored" / "solution-1.npz"
+    assert mf.restore(path).measure.converged is True
+    _, settings, arrays = read_archive(path)
+    alone = settings | {"result": settings["result"]["measure"]}
+    write_archive(tmp_path / "measure", "gibbs measure", alone, arrays, overwrite=False)
+    assert mf.restore(tmp_path / "measure").converged is False
 
 
 @pytest.mark.parametrize(

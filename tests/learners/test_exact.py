@@ -20,7 +20,7 @@ def solve(problem):
 def fit_many(learner, problem, counts, alphas):
     def fit(counts, alpha):
         measure, converged = learner.fit(problem.replace(counts=counts, alpha=alpha), KEY)
-        return problem.predict(measure), converged
+        return problem.predict(measure), converged, measure.converged
 
     return jax.vmap(fit)(counts, alphas)
 
@@ -37,7 +37,8 @@ def test_every_fit_is_within_the_tolerance_or_says_that_it_is_not(basis):
     # 1e-3, and the rule has no points near it.
     alphas = np.array([60.0] * 6 + [0.1, 10, 150, 400, 1000, 5000])
     counts = np.random.default_rng(0).multinomial(10, np.full(10, 0.1), len(alphas))
-    predictions, converged = map(np.asarray, fit_many(learner, problem, counts, alphas))
+    predictions, converged, flags = map(np.asarray, fit_many(learner, problem, counts, alphas))
+    np.testing.assert_array_equal(flags, converged, strict=True)
     assert converged[:8].all() and not converged[-1]
     for index in np.flatnonzero(converged):
         truth = solve(PROBLEM.replace(counts=counts[index], alpha=alphas[index])).predictions
