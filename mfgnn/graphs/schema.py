@@ -1,13 +1,17 @@
 """What the feature columns and the labels of a data set mean."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mfgnn.errors import InputError
+from mfgnn.storage.settings import from_stored
 
 Symbol = int | float | str
 FORMAT_VERSION = 1
+# Entry v turns the stored fields of version v into those of version v + 1. A new field with a
+# default needs neither an entry nor a new version.
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 
 def listing(values: Iterable[Any], most: int = 8) -> str:
@@ -106,16 +110,21 @@ class Schema:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Schema":
-        """The inverse of `to_dict`."""
-        if stored.get("version") != FORMAT_VERSION:
+        """The inverse of `to_dict`, for this format version and every earlier one."""
+        fields = dict(stored)
+        version = fields.pop("version", None)
+        if not isinstance(version, int) or version < 1:
             raise InputError(
-                f"The stored feature columns have format version {stored.get('version')!r}, and "
-                f"this mfgnn reads version {FORMAT_VERSION}. Upgrade mfgnn."
+                f"The stored feature columns are damaged: their format version is {version!r}."
             )
-        names = [field.name for field in dataclasses.fields(cls)]
-        if missing := [name for name in names if name not in stored]:
-            raise InputError(f"The stored feature columns are damaged: no {listing(missing)}.")
-        return cls(**{name: _nested(tuple, stored[name]) for name in names})
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"The stored feature columns have format version {version}, and this mfgnn reads "
+                f"versions up to {FORMAT_VERSION}. Upgrade mfgnn."
+            )
+        for earlier in range(version, FORMAT_VERSION):
+            fields = MIGRATIONS[earlier](fields)
+        return from_stored(cls, {name: _nested(tuple, value) for name, value in fields.items()})
 
     def __repr__(self) -> str:
         return f"Schema({self.describe_features()}, {self.describe_targets()})"
