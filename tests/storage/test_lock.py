@@ -1,0 +1,116 @@
+"""Locks, and the temporary files that they tell from those of a live writer."""
+
+import contextlib
+import errno
+import os
+import subprocess
+import sys
+
+import pytest
+
+from mfgnn.errors import InputError
+from mfgnn.storage import atomic, lock
+from mfgnn.storage.atomic import atomic_write, write_text
+from mfgnn.storage.lock import exclusive
+
+HOLD = """import sys
+from mfgnn.storage.lock import exclusive
+with exclusive(sys.argv[1]):
+    print(flush=True)
+    input()"""
+WRITE = """import sys
+from mfgnn.storage.atomic import atomic_write
+with atomic_write(sys.argv[1]) as temporary:
+    temporary.write_text("whole")
+    print(flush=True)
+    input()"""
+
+
+@contextlib.contextmanager
+def paused(code, path):
+    """A process that has printed its line, and waits for one."""
+    command = [sys.executable, "-c", code, path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        yield process
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def no_locks(descriptor):
+    raise OSError(errno.ENOLCK, "No locks available")
+
+
+def test_another_process_is_kept_out_until_it_is_killed(tmp_path):
+    with paused(HOLD, path := tmp_path / "run.npz") as process:
+        with pytest.raises(InputError, match=r"run\.npz is in use"), exclusive(path):
+            pass
+        process.kill()
+    with exclusive(path) as held:
+        assert held
+    assert not names(tmp_path)
+
+
+def test_a_second_holder_in_this_process_is_kept_out_under_any_spelling(tmp_path):
+    (tmp_path / "link").symlink_to(out := tmp_path / "new" / "out")
+    with exclusive(out, is_folder=True), exclusive(out / "run.npz"):
+        write_text(out / "run.npz", "replacing the file does not release its lock")
+        for path, is_folder in 2 * [(tmp_path / "link", True), (out / "../out/run.npz", False)]:
+            with pytest.raises(InputError, match="in use"), exclusive(path, is_folder=is_folder):
+                pass
+    assert names(out) == ["run.npz"]
+
+
+def test_an_error_releases_the_lock_and_leaves_no_empty_folder(tmp_path):
+    for _ in range(2):
+        with pytest.raises(KeyError), exclusive(tmp_path / "new" / "out", is_folder=True):
+            raise KeyError
+    assert not names(tmp_path)
+
+
+def test_a_lock_file_that_its_last_holder_removed_is_not_trusted(tmp_path, monkeypatch):
+    real = lock._lock
+
+    def after_removal(descriptor):
+        monkeypatch.setattr(lock, "_lock", real)
+        next(tmp_path.iterdir()).unlink()
+        real(descriptor)
+
+    monkeypatch.setattr(lock, "_lock", after_removal)
+    with exclusive(path := tmp_path / "file"), pytest.raises(InputError), exclusive(path):
+        pass
+
+
+def test_without_locks_work_goes_on_and_a_live_writer_is_spared(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "_lock", no_locks)
+    with exclusive(tmp_path / "a") as held, atomic_write(tmp_path / "a") as temporary:
+        assert not held
+        atomic._remove_abandoned.cache_clear()
+        write_text(tmp_path / "b", "")
+        assert temporary.exists()
+    assert names(tmp_path) == ["a", "b"]
+
+
+def test_the_partial_file_of_a_killed_writer_goes_and_that_of_a_live_one_stays(tmp_path):
+    with paused(WRITE, tmp_path / "live") as live:
+        with paused(WRITE, tmp_path / "killed") as killed:
+            killed.kill()
+        before = names(tmp_path)
+        write_text(tmp_path / "next", "")
+        assert len(set(before) - set(names(tmp_path))) == len(before) / 2
+        live.communicate(b"\n")
+    assert names(tmp_path) == ["live", "next"] and (tmp_path / "live").read_text() == "whole"
+
+
+def test_partial_files_of_other_hosts_go_only_when_old(tmp_path):
+    recent, own = f".partial-00000000-{'a' * 32}.npz", ".partial-notes.txt"
+    old = [f".partial-{host}{'b' * 32}.npz" for host in ("", "00000000-")]
+    old.append(f".partial-00000000-{'c' * 32}.npz{lock.LOCK_SUFFIX}")
+    for name in (recent, own, *old):
+        (tmp_path / name).touch()
+    for name in (own, *old):
+        os.utime(tmp_path / name, (0, 0))
+    write_text(tmp_path / "next", "")
+    assert names(tmp_path) == [recent, own, "next"]
