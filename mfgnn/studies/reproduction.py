@@ -23,7 +23,15 @@ from mfgnn.studies.sweeping.grid import FAILURE, STATUS
 from mfgnn.studies.sweeps import open_sweep, sweep
 
 # Raise the number whenever a cell's results would change, so that old folders are not resumed.
-SETTINGS = {"experiment": "gap against width", "protocol": 1, "alpha": ALPHA, "epochs": EPOCHS}
+SETTINGS = {
+    "experiment": "gap against width",
+    "protocol": 1,
+    "alpha": ALPHA,
+    # A fixed list, so that adding a data set does not change the settings of existing folders.
+    "epochs": {
+        name: EPOCHS[name] for name in ("SBM-1", "SBM-2", "SBM-3", "ER-4", "ER-5", "PROTEINS")
+    },
+}
 MAX_WIDTH = 2**16
 _PROTEINS_SIZE = (1113, 43471, 81044, 3)
 

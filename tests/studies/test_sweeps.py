@@ -1,3 +1,4 @@
+import dataclasses
 import hashlib
 import json
 import os
@@ -196,6 +197,30 @@ def test_resuming_another_experiment_is_refused(tmp_path, change, message):
     with pytest.raises(ValueError, match=message):
         sweep(never, out=tmp_path, **{**same, **change})
     xarray.testing.assert_identical(first, open_sweep(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "describe",
+    [
+        repr,
+        dataclasses.asdict,
+        lambda model: [1, dataclasses.asdict(model)],
+        lambda model: f"Problem(12 graphs, {model}, prior={mf.Gaussian()})",
+    ],
+)
+def test_a_new_option_at_its_default_is_the_same_setting(tmp_path, describe):
+    def resume(fn, model):
+        return sweep(fn, {"alpha": [1], "seed": [0]}, out=tmp_path, settings={"m": describe(model)})
+
+    resume(draw, mf.GCN(readout="sum"))
+
+    added = [("depths", tuple, dataclasses.field(default=(1,))), ("scale", float, 1.0)]
+    later = dataclasses.make_dataclass("GCN", added, bases=(mf.GCN,), frozen=True, kw_only=True)
+    assert describe(later(readout="sum")) != describe(mf.GCN(readout="sum"))
+    resume(never, later(readout="sum"))
+    for other in (later(), later(readout="sum", depths=(1, 2)), mf.MPGNN(readout="sum")):
+        with pytest.raises(ValueError, match="started differently: m"):
+            resume(never, other)
 
 
 @pytest.mark.parametrize(

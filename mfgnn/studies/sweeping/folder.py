@@ -20,6 +20,7 @@ from mfgnn.storage.atomic import write_text
 from mfgnn.storage.summary import to_builtin
 from mfgnn.studies.sweeping.cells import Cell, Output
 from mfgnn.studies.sweeping.grid import Axes, identity
+from mfgnn.studies.sweeping.settings import differences
 
 FORMAT_VERSION = 1
 
@@ -69,9 +70,9 @@ class SweepFolder:
                 if not self._plan_path.exists():
                     raise
         saved = self.plan()
-        if differences := list(_differences(saved, json.loads(text))):
+        if changes := list(_differences(saved, json.loads(text))):
             raise InputError(
-                f"The sweep in {self.path} was started differently: {'; '.join(differences)}. "
+                f"The sweep in {self.path} was started differently: {'; '.join(changes)}. "
                 "Change that back, or use a new folder."
             )
         if json.dumps(saved["axes"]) != json.dumps(axes):
@@ -130,17 +131,4 @@ def _differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterato
         yield f"the axes were {', '.join(saved['axes'])} and are now {', '.join(wanted['axes'])}"
     if saved["key"] != wanted["key"]:
         yield f"the key was {saved['key']} and is now {wanted['key']}"
-    before, now = dict(_leaves(saved["settings"])), dict(_leaves(wanted["settings"]))
-    for name in {**before, **now}:
-        old, new = (repr(side[name]) if name in side else "not set" for side in (before, now))
-        # Equal text covers NaN, and equal values cover 100 against 100.0.
-        if old != new and before.get(name, ...) != now.get(name, ...):
-            yield f"{name} was {old} and is now {new}"
-
-
-def _leaves(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
+    yield from differences(saved["settings"], wanted["settings"])
