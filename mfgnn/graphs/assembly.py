@@ -10,7 +10,7 @@ from mfgnn.graphs import batches
 from mfgnn.graphs.features import encode_features, fit_columns
 from mfgnn.graphs.raw import RawGraphs, notice
 from mfgnn.graphs.schema import Schema, listing
-from mfgnn.graphs.targets import encode_targets, fit_classes, read_targets
+from mfgnn.graphs.targets import encode_targets, fit_classes, read_targets, reuse_classes
 
 
 class Options(TypedDict, total=False):
@@ -66,6 +66,8 @@ def assemble(
     targets = read_targets(raw.targets, len(raw.n_node), raw.source)[kept]
     if like is None:
         schema = fit_classes(schema, targets, regression=regression or raw.real_targets)
+    else:
+        schema = reuse_classes(schema, targets, raw.source)
     return label(graphs, targets, schema, raw.source)
 
 

@@ -265,6 +265,12 @@ class GraphDataset:
         return self.labels if stratify else np.zeros(len(self))
 
 
+def with_numeric_targets(data: GraphDataset) -> GraphDataset:
+    """The same graphs, with the numbers that name their classes as real-valued targets."""
+    labels, schema = data.raw_labels.astype(np.float32), targets.classes_to_numbers(data.schema)
+    return dataclasses.replace(data, labels=labels, schema=schema)
+
+
 def _indices(selection: Any, size: int) -> np.ndarray:
     if isinstance(selection, slice):
         indices = np.arange(*selection.indices(size))

@@ -7,7 +7,7 @@ import numpy as np
 from mfgnn.errors import InputError
 from mfgnn.graphs.raw import RawGraphs, notice, numbered_attributes
 from mfgnn.graphs.schema import Schema, listing
-from mfgnn.graphs.targets import positions
+from mfgnn.graphs.targets import check_spelling, positions
 
 MAX_NODE_LABELS = 5_000
 MAX_FEATURE_BYTES = 2 * 2**30
@@ -16,6 +16,8 @@ MAX_FEATURE_BYTES = 2 * 2**30
 def fit_columns(raw: RawGraphs, degrees: np.ndarray, *, attributes: bool, scale: bool) -> Schema:
     """The columns that these graphs call for."""
     node_labels = _distinct_labels(raw) if _has_labels(raw) else ()
+    for values in node_labels:
+        check_spelling(values, "node labels")
     if attributes and raw.attributes is None:
         raise InputError(f"{raw.source} has no node attributes. Leave out the option attributes.")
     if raw.attributes is None and not node_labels:

@@ -14,7 +14,7 @@ from mfgnn.graphs.assembly import assemble
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.graphs.generators import NUM_GRAPHS, SOURCES
 from mfgnn.graphs.raw import RawGraphs
-from mfgnn.graphs.schema import Symbol
+from mfgnn.graphs.schema import Schema, Symbol
 from mfgnn.graphs.single_file import read_single_file
 
 
@@ -59,7 +59,8 @@ def load(
             raise InputError(f"key only varies a synthetic set, and {source} is not one.")
         schema = getattr(like, "schema", like)
         wanted = attributes or bool(getattr(schema, "attributes", ()))
-        real = regression or getattr(schema, "classes", ()) is None
+        like_real = isinstance(schema, Schema) and schema.classes is None
+        real = not schema.from_classes if like_real else regression
         name, raw = _read(found, attributes=wanted, regression=real)
     else:
         name, raw = found, _generate(found, jax.random.key(0) if key is None else key)

@@ -52,8 +52,9 @@ def numbered_attributes(num_columns: int) -> tuple[str, ...]:
 
 
 def notice(message: str) -> None:
-    """Warns, pointing at the first caller outside this sub-package."""
+    """Warns, pointing at the first caller outside the package."""
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
     level, frame = 1, sys._getframe()
-    while frame.f_back and os.path.dirname(frame.f_code.co_filename) == os.path.dirname(__file__):
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)

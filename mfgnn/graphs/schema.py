@@ -37,6 +37,8 @@ class Schema:
             for real-valued targets.
         other_classes: what becomes of a new graph of any other class: it is ``"refused"``,
             ``"dropped"`` or ``"negative"``.
+        from_classes: whether the real-valued targets are numbers that were first read as classes.
+            New graphs then take their targets from their class labels too.
     """
 
     attributes: tuple[str, ...] = ()
@@ -45,6 +47,7 @@ class Schema:
     max_degree: int | None = None
     classes: tuple[Symbol, ...] | None = None
     other_classes: str = "refused"
+    from_classes: bool = False
 
     @property
     def num_features(self) -> int:
@@ -58,6 +61,11 @@ class Schema:
         """Whether nothing is known about the columns but their number."""
         made = self.node_labels or self.scaling is not None or self.max_degree is not None
         return not made and not any(self.attributes)
+
+    @property
+    def has_numeric_classes(self) -> bool:
+        """Whether the classes are numbers, which may therefore be meant as real-valued targets."""
+        return self.classes is not None and not any(isinstance(c, str) for c in self.classes)
 
     def describe_features(self) -> str:
         """The feature columns in words."""

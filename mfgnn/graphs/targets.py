@@ -1,6 +1,9 @@
 """From raw graph labels to the numbers that a loss sees."""
 
+import collections
 import dataclasses
+import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -39,6 +42,19 @@ def positions(values: np.ndarray, known: tuple[Symbol, ...]) -> np.ndarray:
     return np.array([index.get(value, -1) for value in distinct.tolist()], dtype=int)[inverse]
 
 
+def check_spelling(distinct: Iterable[Symbol], what: str) -> None:
+    """Warns of names that look alike. They stay apart, since "Co" and "CO" can both be meant."""
+    spellings = collections.defaultdict(list)
+    for name in distinct:
+        if isinstance(name, str):
+            spellings["".join(unicodedata.normalize("NFKC", name).casefold().split())].append(name)
+    if alike := [name for names in spellings.values() if len(names) > 1 for name in names]:
+        notice(
+            f"The {what} {listing(alike)} differ only in letter case, spaces or Unicode form, and "
+            f"count as different {what}. Where they mean the same, spell them the same."
+        )
+
+
 def read_targets(values: Any, num_graphs: int, source: str) -> np.ndarray:
     """One checked raw label per graph."""
     raw = symbols(values, f"{source}: the labels")
@@ -52,14 +68,38 @@ def read_targets(values: Any, num_graphs: int, source: str) -> np.ndarray:
 
 def fit_classes(schema: Schema, raw: np.ndarray, *, regression: bool) -> Schema:
     """The schema with the class map of these labels. Fractional labels are real targets."""
+    schema = dataclasses.replace(schema, classes=None, other_classes="refused", from_classes=False)
     if regression or raw.dtype.kind == "f":
-        return dataclasses.replace(schema, classes=None, other_classes="refused")
+        return schema
     classes = tuple(np.unique(raw).tolist())
-    if len({str(value).strip().lower() for value in classes}) < len(classes):
-        notice(f"Some of the classes {listing(classes)} differ only in letter case or spaces.")
+    check_spelling(classes, "classes")
     if set(classes) <= {-1, 1}:
         classes = (-1, 1)
-    return dataclasses.replace(schema, classes=classes, other_classes="refused")
+    return dataclasses.replace(schema, classes=classes)
+
+
+def reuse_classes(schema: Schema, raw: np.ndarray, source: str) -> Schema:
+    """The schema for these labels under ``like=``: the same, unless they are new numbers."""
+    if schema.classes is None:
+        return schema
+    new = np.unique(raw[positions(raw, schema.classes) < 0]).tolist()
+    if schema.other_classes != "refused":
+        # A misspelt class would be dropped, or counted among the rest.
+        chosen = schema.classes[1:] if schema.other_classes == "negative" else schema.classes
+        check_spelling([*chosen, *new], "classes")
+    elif new and schema.has_numeric_classes and len(schema.classes) != 2 and raw.dtype.kind != "U":
+        notice(
+            f"{source} has the labels {listing(new)}, which are not among the classes "
+            f"{listing(schema.classes)}, so its labels are read as real-valued targets. If that "
+            "is meant, load the first set with regression=True (--regression)."
+        )
+        return classes_to_numbers(schema)
+    return schema
+
+
+def classes_to_numbers(schema: Schema) -> Schema:
+    """The schema in which numeric classes are real-valued targets."""
+    return dataclasses.replace(schema, classes=None, other_classes="refused", from_classes=True)
 
 
 def encode_targets(schema: Schema, raw: np.ndarray, source: str) -> np.ndarray:
@@ -73,9 +113,11 @@ def encode_targets(schema: Schema, raw: np.ndarray, source: str) -> np.ndarray:
         return np.where(index == 1, 1, -1).astype(np.float32)
     unknown = index < 0
     if unknown.all() or (unknown.any() and schema.other_classes == "refused"):
+        numeric = schema.has_numeric_classes and raw.dtype.kind != "U"
+        real = ", or load both with regression=True if they are quantities" if numeric else ""
         raise InputError(
             f"{source} has the classes {listing(np.unique(raw[unknown]).tolist())}, which are not "
-            f"among the expected {listing(schema.classes)}. Give both sets the same labels."
+            f"among the expected {listing(schema.classes)}. Give both sets the same labels{real}."
         )
     labels = 2 * index - 1 if len(schema.classes) == 2 else index
     return np.where(unknown, np.nan, labels).astype(np.float32)
@@ -101,8 +143,10 @@ def _find_class(schema: Schema, raw: np.ndarray, value: Symbol) -> Any:
     if schema.classes is None:
         raise InputError("This data set has real-valued targets, so there is no class to choose.")
     present = np.unique(raw).tolist()
+    if value in present:
+        return present[present.index(value)]
     for candidate in present:
         # A command line gives every class as text.
-        if candidate == value or str(candidate) == str(value).strip():
+        if str(candidate) == str(value).strip():
             return candidate
     raise InputError(f"No graph has the class {value!r}. Choose from {listing(present, 30)}.")

@@ -12,11 +12,12 @@ from mfgnn.arguments import count, positive
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import embed
 from mfgnn.errors import InputError
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.dataset import GraphDataset, with_numeric_targets
+from mfgnn.graphs.raw import notice
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.target import Target
-from mfgnn.model.losses import Logistic, Loss, as_loss
+from mfgnn.model.losses import Logistic, Loss, as_loss, labelled_for
 from mfgnn.model.networks import Network
 from mfgnn.model.neuron import Model, Params, particle_template
 from mfgnn.model.priors import Gaussian, Prior
@@ -34,7 +35,8 @@ class Problem:
     them compiles nothing. The `GraphDataset` itself stays on the host, outside transformations.
 
     Args:
-        data: The graphs and their labels.
+        data: The graphs and their labels. Two classes are coded as ±1. With any loss but the
+            logistic one, other numeric labels are real-valued targets, in ``problem.data`` too.
         model: `GCN`, `MPGNN` or a `Neuron`.
         alpha: The inverse temperature α.
         prior: π; by default ``Gaussian(std=1.0)``.
@@ -52,18 +54,31 @@ class Problem:
         loss: Loss | str | Callable[[Any, Any], jax.Array] = Logistic(),  # noqa: B008
         counts: ArrayLike | None = None,
     ) -> None:
+        self._build(data, model, alpha, prior, loss, counts)
+        for message in self._label_warnings():
+            notice(message)
+
+    def _build(
+        self,
+        data: GraphDataset,
+        model: Model,
+        alpha: Any,
+        prior: Prior,
+        loss: Loss | str | Callable[[Any, Any], jax.Array],
+        counts: ArrayLike | None = None,
+    ) -> None:
         if not isinstance(data, GraphDataset) or len(data) == 0:
             raise InputError(f"data must be a GraphDataset with at least one graph, not {data!r}.")
         if not isinstance(model, Model):
             raise InputError(f"model must be GCN(), MPGNN() or a Neuron, not {model!r}.")
         self.alpha = _checked_alpha(alpha)
         self.prior, self.loss = _checked_prior(prior), _hashable("loss", as_loss(loss))
-        self.loss.check(data)
+        labelled = labelled_for(self.loss, data)
         self.counts = _checked_counts(counts, len(data))
-        self.model, self.schema = model, data.schema
+        self.model, self.schema = model, labelled.schema
         self.embedding: Embedding = embed(model, data)
-        self.labels = jnp.asarray(data.labels)
-        self._data: GraphDataset | None = data
+        self.labels = jnp.asarray(labelled.labels)
+        self._data: GraphDataset | None = labelled
 
     @property
     def data(self) -> GraphDataset:
@@ -91,13 +106,24 @@ class Problem:
 
     def replace(self, **changes: Any) -> "Problem":
         """A copy with other arguments. ``alpha`` and ``counts`` may be traced."""
+        problem = self._replace(**changes)
+        if changes.keys() & {"data", "loss", "counts"}:
+            for message in problem._label_warnings():
+                if message not in self._label_warnings():
+                    notice(message)
+        return problem
+
+    def _replace(self, **changes: Any) -> "Problem":
+        """`replace` without warnings, for resamples, which may hold one class by chance."""
         if unknown := sorted(changes.keys() - set(_ARGUMENTS)):
             raise InputError(f"Cannot replace {unknown[0]!r}; choose from {', '.join(_ARGUMENTS)}.")
         if changes.keys() & {"data", "model", "loss"}:
             kept = {name: getattr(self, name) for name in _ARGUMENTS if name not in changes}
             if "data" in changes:
                 kept.pop("counts", None)
-            return Problem(**kept, **changes)
+            problem = object.__new__(Problem)
+            problem._build(**kept, **changes)
+            return problem
         checks: dict[str, Callable[[Any], Any]] = {
             "alpha": _checked_alpha,
             "prior": _checked_prior,
@@ -110,8 +136,14 @@ class Problem:
         self.check_measure(measure)
         if data is None:
             return measure.predict(self.embedding)
-        self.schema.check_compatible(data.schema)
+        self._matched(data)
         return measure.predict(data)
+
+    def labels_of(self, data: GraphDataset) -> np.ndarray:
+        """The labels of other graphs, such as a test set, in the coding that the problem uses."""
+        matched = self._matched(data)
+        self.loss.check(matched)
+        return matched.labels
 
     def risk(self, measure: Measure, data: GraphDataset | None = None) -> jax.Array:
         """The empirical risk R(m), or the mean loss on other ``data``; one for each replica."""
@@ -173,8 +205,45 @@ class Problem:
         predictions = jnp.asarray(self.predict(measure, data))
         if data is None:
             return jnp.sum(self.weights * score(predictions, self.labels), axis=-1)
-        self.loss.check(data)
-        return jnp.mean(score(predictions, data.labels), axis=-1)
+        return jnp.mean(score(predictions, self.labels_of(data)), axis=-1)
+
+    def _matched(self, data: GraphDataset) -> GraphDataset:
+        """Other graphs with targets of the problem's kind. Raises if they are not like its own."""
+        if self.schema.from_classes and data.schema.has_numeric_classes:
+            data = with_numeric_targets(data)
+        self.schema.check_compatible(data.schema)
+        return data
+
+    def _label_warnings(self) -> list[str]:
+        """What is probably unintended about training on these labels."""
+        data, schema, messages = self._data, self.schema, []
+        if data is None or (schema.classes is None and not schema.from_classes):
+            return []
+        if (
+            schema.has_numeric_classes
+            and schema.classes != (-1, 1)
+            and schema.other_classes == "refused"
+            and not isinstance(self.loss, Logistic)
+        ):
+            low, high = schema.classes or ()
+            messages.append(
+                f"The labels {low} and {high} are taken as two classes, so the model is trained on "
+                "−1 and +1 in their place. To train on the numbers, load the data with "
+                f"regression=True (--regression). To confirm the classes, use classes=({low}, "
+                f"{high}) (--classes {low} {high}) or data.select_classes({low}, {high})."
+            )
+        traced = isinstance(self.counts, jax.core.Tracer)
+        labels = data.labels if traced else data.labels[np.asarray(self.counts) > 0]
+        if np.all(labels == labels[0]):
+            name = (
+                f"{labels[0]:g}" if schema.classes is None else schema.classes[int(labels[0] > 0)]
+            )
+            counted = " with a positive count" if len(labels) < len(data) else ""
+            messages.append(
+                f"Every training graph{counted} has the label {name}, so there is only one class "
+                "to learn from. Check the labels and the split, for example with stratify=True."
+            )
+        return messages
 
     def check_measure(self, measure: Measure) -> None:
         """Raises a ValueError unless the measure is over this model and these feature columns."""

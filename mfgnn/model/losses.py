@@ -11,7 +11,8 @@ import numpy as np
 
 from mfgnn.arguments import choose
 from mfgnn.errors import InputError
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.dataset import GraphDataset, with_numeric_targets
+from mfgnn.graphs.schema import listing
 
 
 class Loss(abc.ABC):
@@ -32,7 +33,7 @@ class Loss(abc.ABC):
     def check(self, data: GraphDataset) -> None:
         """Raises a ValueError if the labels do not suit this loss."""
         if not np.isfinite(data.labels).all():
-            raise InputError("The labels must be finite.")
+            raise InputError("Some graphs have no label. A loss needs a finite label for each.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,12 @@ class Logistic(Loss):
         return jax.nn.sigmoid(predictions) * jax.nn.sigmoid(-predictions)
 
     def check(self, data: GraphDataset) -> None:
+        super().check(data)
+        if data.classes is not None and len(data.classes) == 1:
+            raise InputError(
+                f"The logistic loss needs two classes, but every graph has the class "
+                f"{data.classes[0]!r}. Check the labels, and load a test set with like=."
+            )
         if data.classes is not None and len(data.classes) > 2:
             raise InputError(
                 f"The logistic loss needs two classes, but the data has {len(data.classes)}. "
@@ -90,3 +97,21 @@ def as_loss(loss: Loss | str | Callable[[Any, Any], jax.Array]) -> Loss:
     if isinstance(loss, type):
         raise InputError(f"Pass an instance of the loss: {loss.__name__}().")
     return FunctionLoss(loss) if callable(loss) else LOSSES[choose("loss", loss, LOSSES)]
+
+
+def labelled_for(loss: Loss, data: GraphDataset) -> GraphDataset:
+    """The data with the labels that the loss trains on: ±1 for two classes, or else numbers.
+
+    The indices 0 … k − 1 of any other number of classes are never used as quantities.
+    """
+    if data.classes is not None and len(data.classes) != 2 and not isinstance(loss, Logistic):
+        if not data.schema.has_numeric_classes:
+            raise InputError(
+                f"This loss needs numbers or two classes, but the labels are the names "
+                f"{listing(data.classes)}. Choose two with classes= (--classes A B), one against "
+                "the rest with one_vs_rest= (--one-vs-rest A), or give numbers with "
+                "data.with_labels(numbers)."
+            )
+        data = with_numeric_targets(data)
+    loss.check(data)
+    return data

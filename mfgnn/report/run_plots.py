@@ -59,7 +59,7 @@ def plot_margins(
     """Histograms of the margin y·f, or for real-valued targets of the residual f − y."""
     parts = {"train": problem.data} | ({} if test is None else {"test": test})
     pairs = {
-        name: (np.asarray(problem.predict(measure, data)), data.labels)
+        name: (np.asarray(problem.predict(measure, data)), problem.labels_of(data))
         for name, data in parts.items()
     }
     return draw_margins(axes_or_new(ax), pairs, binary=len(problem.data.classes or ()) == 2)

@@ -67,9 +67,10 @@ def assess(problem: Problem, run: Run, test: GraphDataset) -> Assessment:
 
     def score(data: GraphDataset) -> Scores:
         predictions = np.asarray(problem.predict(run.averaged, data))
-        hits = np.mean((predictions > 0) == (data.labels > 0)), np.mean(data.labels == larger)
-        risk = float(problem.loss(predictions, data.labels).mean())
-        return Scores(predictions, data.labels, risk, *(hits if binary else (math.nan,) * 2))
+        labels = problem.labels_of(data)
+        hits = np.mean((predictions > 0) == (labels > 0)), np.mean(labels == larger)
+        risk = float(problem.loss(predictions, labels).mean())
+        return Scores(predictions, labels, risk, *(hits if binary else (math.nan,) * 2))
 
     return Assessment(
         score(train),

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from mfgnn.graphs.dataset import GraphDataset, with_numeric_targets
 from mfgnn.graphs.loading import load
 
 
@@ -71,3 +72,40 @@ def test_with_labels_makes_a_new_class_map(write_tu):
 def test_bad_labels_are_refused(write_tu, labels, message):
     with pytest.raises(ValueError, match=message):
         load(write_tu()).with_labels(labels)
+
+
+def test_new_numbers_under_like_are_real_targets_unless_there_are_two_classes(write_tu):
+    folder = write_tu(graph_labels="10|40|20|10")
+    with pytest.warns(UserWarning, match="labels 40, .* read as real-valued"):
+        test = load(folder, like=load(write_tu(graph_labels="10|20|350|10")))
+    assert (test.classes, test.labels.tolist()) == (None, [10, 40, 20, 10])
+    with pytest.raises(ValueError, match=r"classes 40, .*regression=True"):
+        load(folder, like=load(write_tu(graph_labels="10|20|20|10")))
+
+
+def test_targets_from_class_labels_are_not_swapped_for_graph_attributes(write_tu):
+    folder = write_tu(graph_labels="10|20|350|10", graph_attributes="0.5|1|4|1")
+    assert load(folder, like=with_numeric_targets(load(folder))).labels.tolist() == [
+        10,
+        20,
+        350,
+        10,
+    ]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "names",
+    [("carbon", "Carbon"), ("C", "C "), ("not toxic", "not\xa0 toxic"), ("caf\xe9", "cafe\u0301")],
+)
+def test_names_that_look_alike_stay_apart_with_a_warning(names):
+    two = {"edges": [[], []], "node_labels": [["C"], ["N"]]}
+    with pytest.warns(UserWarning, match="node labels .* differ only in letter case, spaces"):
+        data = GraphDataset.from_arrays(edges=[[]], node_labels=[[*names, "O"]])
+    assert data.num_features == 3
+    with pytest.warns(UserWarning, match="classes .* differ only in letter case, spaces"):
+        data = GraphDataset.from_arrays(**two, labels=names)
+    assert data.one_vs_rest(names[1]).labels.tolist() == [-1, 1]
+    train = GraphDataset.from_arrays(**two, labels=[names[0], "other"]).one_vs_rest(names[0])
+    with pytest.warns(UserWarning, match="classes .* differ only in letter case, spaces"):
+        assert GraphDataset.from_arrays(**two, labels=names, like=train).labels.tolist() == [1, -1]

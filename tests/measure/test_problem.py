@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import jax
@@ -5,6 +6,9 @@ import numpy as np
 import pytest
 
 import mfgnn as mf
+from mfgnn.cli.main import main
+from tests import own_parts
+from tests.generalization import ridge
 
 
 @pytest.fixture(scope="module")
@@ -99,3 +103,130 @@ def test_bad_problems_are_refused(problem, cloud, small):
         problem.cloud(np.zeros((3, 5)))
     with pytest.raises(ValueError, match="counts must be finite and not negative"):
         problem.replace(counts=-np.ones(12))
+
+
+def single_nodes(labels, **options):
+    """One node with the feature 1 for each label, on which `LINEAR` predicts its weight."""
+    graphs = {"edges": [[]] * len(labels), "features": [[1.0]] * len(labels)}
+    return mf.GraphDataset.from_arrays(**graphs, labels=labels, **options)
+
+
+def linear(data, loss="squared", **options):
+    return mf.Problem(data, own_parts.LINEAR, 6.0, loss=loss, **options)
+
+
+def absolute(prediction, label):
+    return abs(prediction - label)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("loss", "formula"), [("squared", lambda y: y**2 / 2), (absolute, np.abs)], ids=["named", "own"]
+)
+def test_numeric_labels_are_trained_and_tested_on_as_given(loss, formula):
+    train = single_nodes([10, 20, 350])
+    problem = linear(train, loss)
+    zero = problem.cloud({"weights": np.zeros((1, 1))})
+    assert problem.labels.tolist() == problem.data.labels.tolist() == [10, 20, 350]
+    assert train.labels.tolist() == [0, 1, 2]
+    trained = formula(np.array([10, 20, 350])).mean()
+    assert problem.risk(zero) == pytest.approx(trained)
+    for labels, like in [([350, 20], train), ([7, 9], None), ([1, 2, 4], None), ([7, 0.5], zero)]:
+        test, expected = single_nodes(labels, like=like), formula(np.array(labels)).mean()
+        assert problem.labels_of(test).tolist() == labels
+        assert problem.risk(zero, test) == pytest.approx(expected)
+        assert mf.gap.holdout(problem, zero, test).value == pytest.approx(expected - trained)
+
+
+def test_fresh_samples_of_numeric_labels_give_the_gap_of_regression():
+    labels, key = [10, 20, 350, 20], jax.random.key(0)
+    options = {"n": 3, "num_replicates": 4, "num_test": 5, "key": key, "progress": False}
+    found, expected = (
+        mf.gap.expected_holdout(linear(data), ridge.Ridge(), data, **options).terms
+        for data in (single_nodes(labels), single_nodes(labels, regression=True))
+    )
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_command_line_scores_numeric_labels_as_given(tmp_path, monkeypatch):
+    monkeypatch.setattr(mf, "use_cpu_cores", lambda _: None)
+    for name, labels in (("train", [10, 20, 350]), ("test", [350, 20])):
+        graphs = "".join(f"2 {label}\n0 1 1\n1 1 0\n" for label in labels)
+        (tmp_path / f"{name}.txt").write_text(f"{len(labels)}\n{graphs}")
+    files = [tmp_path / "train.txt", "--test", tmp_path / "test.txt", "--out", tmp_path]
+    options = "--loss squared --alpha 0.001 --particles 16 --steps 8 --quiet"
+    main(["run", *map(str, files), *options.split()])
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    # The default model predicts between −1 and 1.
+    for name, labels in (
+        ("train_risk", np.array([10, 20, 350])),
+        ("test_risk", np.array([350, 20])),
+    ):
+        assert np.mean((labels - 1) ** 2) / 2 < summary[name] < np.mean((labels + 1) ** 2) / 2
+
+
+@pytest.mark.parametrize("loss", ["squared", absolute])
+def test_class_names_are_not_taken_for_numbers(loss):
+    with pytest.raises(ValueError, match=r"needs numbers or two classes.*'high', 'low', 'mid'"):
+        linear(single_nodes(["low", "mid", "high"]), loss)
+
+
+def test_classes_are_not_compared_with_targets_that_were_loaded_as_real():
+    with pytest.raises(ValueError, match="expected real-valued targets"):
+        linear(single_nodes([1, 2, 3], regression=True)).labels_of(single_nodes([1, 2, 3]))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("loss", ["squared", absolute])
+def test_two_numbers_stay_two_classes_with_a_warning_until_that_is_confirmed(loss):
+    data = single_nodes([10, 350])
+    for build in (lambda: linear(data, loss), lambda: linear(data, "logistic").replace(loss=loss)):
+        with pytest.warns(UserWarning, match="10 and 350 .* two classes.*regression=True"):
+            problem = build()
+        assert problem.replace(counts=[1, 2]).labels.tolist() == [-1, 1]
+    clear = [single_nodes([-1, 1]), single_nodes(["no", "yes"])]
+    for classes in (*clear, data.select_classes(10, 350), data.one_vs_rest(350)):
+        assert linear(classes, loss).labels.tolist() == [-1, 1]
+    assert linear(single_nodes([10, 350], regression=True), loss).labels.tolist() == [10, 350]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda data: linear(data[:2]), "graph has the label no,"),
+        (lambda data: linear(data).replace(data=data[2]), "graph has the label yes,"),
+        (lambda data: linear(data, counts=[0, 0, 2]), "positive count has the label yes,"),
+        (lambda data: linear(data).replace(counts=[1, 1, 0]), "positive count has the label no,"),
+        (lambda data: linear(data.with_labels([1, 1, 1]), "logistic"), "the label 1,"),
+        (lambda data: linear(data.with_labels([5, 5, 5])), "the label 5,"),
+    ],
+)
+def test_training_on_one_class_warns_once(build, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        build(single_nodes(["no", "no", "yes"])).replace(alpha=2.0).replace(loss=absolute)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_test_sets_and_resamples_of_one_class_do_not_warn():
+    data = single_nodes([-1, -1, 1])
+    problem = linear(data)
+    assert problem.risk(problem.cloud({"weights": np.zeros((1, 1))}), data[:2]) == 0.5
+
+    class OneClass:
+        def sample(self, key, n):
+            return data[[0] * n]
+
+    options = {"n": 2, "num_replicates": 2, "key": jax.random.key(0), "progress": False}
+    gap = mf.gap.expected_holdout(problem, ridge.Ridge(), OneClass(), **options)
+    assert gap.value == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"), [([0, 0], "every graph has the class 0"), (None, "have no label")]
+)
+def test_the_logistic_loss_names_what_the_labels_lack(labels, message):
+    data = mf.GraphDataset.from_arrays(edges=[[], []], features=[[1], [2]], labels=labels)
+    with pytest.raises(ValueError, match=message):
+        mf.Problem(data, mf.GCN(), 1.0)

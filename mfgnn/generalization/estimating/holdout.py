@@ -41,8 +41,7 @@ def holdout(problem: Problem, measure: Measure, test: GraphDataset) -> Estimate:
     if not isinstance(test, GraphDataset) or len(test) < 2:
         raise InputError(f"test must be a GraphDataset of at least 2 graphs, not {test!r}.")
     predictions = finite(problem.predict(measure, test))
-    problem.loss.check(test)
-    tested = np.asarray(problem.loss(predictions, test.labels), np.float64)
+    tested = np.asarray(problem.loss(predictions, problem.labels_of(test)), np.float64)
     trained = problem.loss(problem.predict(measure), problem.labels)
     risk, variance = mean_and_variance(trained, counts)
     stderr = math.sqrt(variance + tested.var(ddof=1) / len(test))

@@ -49,7 +49,7 @@ class Samples:
         self._source = source
         pilot_key, tune_key, self._key = jax.random.split(random_key(key), 3)
 
-        sample = typical = problem.replace(data=source.sample(pilot_key, self.n))
+        sample = typical = problem._replace(data=source.sample(pilot_key, self.n))
         self._population = (
             problem.replace(data=source) if isinstance(source, GraphDataset) else None
         )
@@ -58,7 +58,7 @@ class Samples:
             if isinstance(learner, Exact):
                 # It tunes on resamples of its counts, which are then true draws of the population.
                 counts = np.full(len(counts), self.n / len(counts))
-            typical = self._population.replace(counts=counts)
+            typical = self._population._replace(counts=counts)
         self.learner = tuned(learner, typical, tune_key)
         self._problem, self._skeletons = sample, None
         if typical is sample:
@@ -107,12 +107,11 @@ class Samples:
         for sample in samples:
             if len(sample) != size:
                 raise InputError(f"The source was asked for {size} graphs and gave {len(sample)}.")
-            self._problem.schema.check_compatible(sample.schema)
-            self._problem.loss.check(sample)
+        labels = np.stack([self._problem.labels_of(sample) for sample in samples])
         stacked = skeletons and skeletons.stacked(samples)
         return {
             "embedding": stacked or embed_stacked(self._problem.model, samples),
-            "labels": np.stack([sample.labels for sample in samples]),
+            "labels": labels,
             "counts": np.ones((len(keys), size), np.float32),
         }
 
