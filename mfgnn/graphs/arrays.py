@@ -1,7 +1,8 @@
 """Raw graphs from one array per graph, to which the other converters reduce their input."""
 
 import dataclasses
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import numpy as np
 from mfgnn.arguments import count
 from mfgnn.errors import InputError
 from mfgnn.graphs.batches import starts
-from mfgnn.graphs.raw import RawGraphs
+from mfgnn.graphs.raw import RawGraphs, notice
 from mfgnn.graphs.targets import symbols
+
+Categorical = bool | Sequence[int] | None
 
 
 def read_arrays(
@@ -29,12 +32,15 @@ def read_arrays(
     sizes: dict[str, list[int]] = {}
     weights = None
     if adjacency is not None:
-        entries = [_entries(matrix, graph) for graph, matrix in enumerate(adjacency)]
+        entries = [
+            _entries(matrix, graph)
+            for graph, matrix in enumerate(per_graph(adjacency, "adjacency"))
+        ]
         sizes["adjacency"] = [size for size, _, _ in entries]
         pairs = [ends for _, ends, _ in entries]
         weights = np.concatenate([np.ones(0), *(values for _, _, values in entries)])[:, None]
     elif edges is not None:
-        pairs = [_pairs(ends, graph) for graph, ends in enumerate(edges)]
+        pairs = [_pairs(ends, graph) for graph, ends in enumerate(per_graph(edges, "edges"))]
     if not pairs:
         raise InputError(f"{source} holds no graph.")
     if num_nodes is not None:
@@ -61,10 +67,18 @@ def read_arrays(
     )
 
 
+def per_graph(values: Any, what: str) -> list[Any]:
+    """An argument that has one entry for each graph, as a list."""
+    if isinstance(values, str | os.PathLike) or not np.iterable(values):
+        advice = " To read a file, use mfgnn.load." * isinstance(values, str | os.PathLike)
+        raise InputError(f"Give {what} as a list, one for each graph, not {values!r:.60}.{advice}")
+    return list(values)
+
+
 def stack_rows(arrays: Iterable[Any], what: str, dtype: type) -> tuple[np.ndarray, list[int]]:
     """The rows of all graphs as one matrix, and how many each graph has."""
     blocks, sizes = [], []
-    for graph, values in enumerate(arrays):
+    for graph, values in enumerate(per_graph(arrays, what)):
         try:
             block: np.ndarray = np.asarray(values, dtype)
         except (TypeError, ValueError):
@@ -112,8 +126,46 @@ def with_edge_values(raw: RawGraphs, values: list[Any]) -> RawGraphs:
     present = [value for value in values if value is not None and np.size(value)]
     if not present:
         return raw
-    rows = np.concatenate([np.reshape(value, (len(value), -1)) for value in present])
-    return dataclasses.replace(raw, edge_values=rows)
+    blocks = [np.reshape(value, (len(value), -1)) for value in map(np.atleast_1d, present)]
+    if len({block.shape[1] for block in blocks}) > 1:
+        raise InputError(f"{raw.source}: the edge attributes differ in their number of columns.")
+    return dataclasses.replace(raw, edge_values=np.concatenate(blocks))
+
+
+def with_categories(
+    raw: RawGraphs, features: list[Any] | None, categorical: Categorical, like: Any
+) -> RawGraphs:
+    """The graphs with the chosen feature columns as node labels. ``features`` are as given."""
+    if categorical is None:
+        # Columns of 0 and 1 mean the same either way, and like= has settled the question.
+        whole = all(np.asarray(rows).dtype.kind in "iu" for rows in features or () if len(rows))
+        codes = raw.attributes is not None and whole and not np.isin(raw.attributes, (0, 1)).all()
+        if codes and like is None:
+            notice(
+                f"{raw.source} has integer node features, which are taken as magnitudes. If they "
+                "are codes, such as atom types, make them one-hot with categorical=True or a list "
+                "of columns. If they are magnitudes, pass categorical=False."
+            )
+        return raw
+    if categorical is False:
+        return raw
+    if raw.attributes is None:
+        raise InputError(f"{raw.source} has no node features. Leave out the option categorical.")
+    width = raw.attributes.shape[1]
+    columns = np.arange(width) if categorical is True else np.atleast_1d(categorical)
+    if columns.size and (
+        columns.dtype.kind not in "iu" or not np.isin(columns, range(width)).all()
+    ):
+        raise InputError(
+            f"categorical must be True, False or a list of column numbers from 0 to {width - 1}, "
+            f"not {categorical!r}."
+        )
+    chosen = np.isin(np.arange(width), columns)
+    return dataclasses.replace(
+        raw,
+        attributes=None if chosen.all() else raw.attributes[:, ~chosen],
+        node_labels=tuple(symbols(column, "Node labels") for column in raw.attributes.T[chosen]),
+    )
 
 
 def _entries(matrix: Any, graph: int) -> tuple[int, np.ndarray, np.ndarray]:
@@ -138,9 +190,11 @@ def _pairs(edges: Any, graph: int) -> np.ndarray:
     if not ends.size:
         return np.empty((0, 2), np.int64)
     if ends.ndim != 2 or ends.shape[1] != 2:
+        transposed = ends.ndim == 2 and len(ends) == 2
+        advice = " If this is an edge_index, transpose it." if transposed else ""
         raise InputError(
             f"The edges of graph {graph} have shape {ends.shape}, not (edges, 2). Give one array "
-            "of node pairs for each graph, without weights."
+            f"of node pairs for each graph, without weights.{advice}"
         )
     if not np.all((ends == np.rint(ends)) & (np.abs(ends) < 2**53)):
         raise InputError(f"The edges of graph {graph} must be pairs of whole node numbers.")

@@ -44,8 +44,8 @@ def assemble(
 ) -> Parts:
     """Cleans the edges, and encodes features and labels: afresh, or as ``like`` did."""
     kept = _graphs_with_nodes(raw, drop_empty)
-    if raw.edge_values is not None and not ignore_edge_weights:
-        _check_edge_values(raw.edge_values, raw.source)
+    if raw.edge_values is not None:
+        _check_edge_values(raw.edge_values, raw.source, ignore_edge_weights)
     num_nodes = int(raw.n_node.sum())
     senders, receivers = batches.simple_edges(raw.senders, raw.receivers, num_nodes)
     degrees = np.bincount(senders, minlength=num_nodes)
@@ -106,8 +106,15 @@ def _graphs_with_nodes(raw: RawGraphs, drop_empty: bool) -> np.ndarray:
     return kept
 
 
-def _check_edge_values(values: np.ndarray, source: str) -> None:
-    if values.shape[1] > 1:
+def _check_edge_values(values: np.ndarray, source: str, ignored: bool) -> None:
+    if ignored:
+        # Readers have removed the edges of weight zero where the source says that it is a weight.
+        if values.shape[1] == 1 and np.any(values == 0):
+            notice(
+                f"{source} has edges whose one attribute is 0. They are kept, since it may be a "
+                "code or a length. If it is a weight and 0 means no edge, remove those edges."
+            )
+    elif values.shape[1] > 1:
         notice(f"{source} has edge attributes. The models do not use them, so they are left out.")
     elif np.any(values != 1):
         raise InputError(

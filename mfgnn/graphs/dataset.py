@@ -206,6 +206,7 @@ class GraphDataset:
         labels: Any = None,
         *,
         padded: bool | None = None,
+        categorical: bool | Sequence[int] | None = None,
         name: str = "graphs",
         **options: Unpack[Options],
     ) -> "GraphDataset":
@@ -215,11 +216,15 @@ class GraphDataset:
             graphs: batches whose ``nodes`` are one array of features, or None.
             labels: one label per real graph. By default the ``globals``.
             padded: whether the batches come from ``jraph.pad_with_graphs``. By default a last
-                graph with all-zero features and edges only on its first node is padding.
+                graph with all-zero features and edges only on its first node is padding. If a
+                real graph could look the same, the number of ``labels`` decides, and without
+                them there is a warning.
+            categorical: which columns of ``nodes`` are codes, as in `from_pyg`.
             name: what tables and figures call the data set.
             **options: as in `from_arrays`.
         """
-        return cls._converted(jraph_tuples.read_jraph(graphs, labels, padded), name, options)
+        raw = jraph_tuples.read_jraph(graphs, labels, padded, categorical, options.get("like"))
+        return cls._converted(raw, name, options)
 
     @classmethod
     def from_pyg(
@@ -227,6 +232,7 @@ class GraphDataset:
         graphs: Iterable[Any],
         labels: Any = None,
         *,
+        categorical: bool | Sequence[int] | None = None,
         name: str = "graphs",
         **options: Unpack[Options],
     ) -> "GraphDataset":
@@ -235,10 +241,14 @@ class GraphDataset:
         Args:
             graphs: a list or a data set of objects with ``edge_index``, ``x`` and ``y``.
             labels: one label per graph, in place of ``y``.
+            categorical: True if the node features are codes, to be made one-hot, or the numbers
+                of the columns that are. By default all are magnitudes, with a warning if they
+                are integers other than 0 and 1. False drops the warning.
             name: what tables and figures call the data set.
             **options: as in `from_arrays`.
         """
-        return cls._converted(pyg.read_pyg(graphs, labels), name, options)
+        raw = pyg.read_pyg(graphs, labels, categorical, options.get("like"))
+        return cls._converted(raw, name, options)
 
     def to_networkx(self) -> list[Any]:
         """networkx graphs with the node attribute ``"features"`` and the raw ``"label"``."""

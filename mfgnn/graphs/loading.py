@@ -9,13 +9,13 @@ import jax
 
 from mfgnn.arguments import choose
 from mfgnn.errors import InputError
-from mfgnn.graphs import download, tu
+from mfgnn.graphs import download, text, tu
 from mfgnn.graphs.assembly import assemble
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.graphs.generators import NUM_GRAPHS, SOURCES
 from mfgnn.graphs.raw import RawGraphs
 from mfgnn.graphs.schema import Schema, Symbol
-from mfgnn.graphs.single_file import read_single_file
+from mfgnn.graphs.single_file import FORMATS, read_single_file
 
 
 def load(
@@ -106,7 +106,12 @@ def _read(path: Path, *, attributes: bool, regression: bool) -> tuple[str, RawGr
         return tu.read_zip(path, attributes=attributes, regression=regression)
     if tu.part_of(path.name):
         return tu.read_part(path, attributes=attributes, regression=regression)
-    return path.stem, read_single_file(path, attributes=attributes)
+    try:
+        return path.stem, read_single_file(path, attributes=attributes)
+    except text.NotTextError:
+        if path.suffix.lower() == ".txt":
+            raise
+        raise InputError(f"{path} is not in a format that mfgnn reads. {FORMATS}") from None
 
 
 def _generate(name: str, key: jax.Array) -> RawGraphs:

@@ -18,6 +18,11 @@ from mfgnn.graphs.targets import symbols
 from mfgnn.graphs.truncation import CUT_SHORT, stops_midway
 
 NODE_LINE = "'tag degree neighbours…'"
+FORMATS = (
+    "Give a TU folder or .zip, or UTF-8 text in the single-file format of DGCNN. Unpack any other "
+    "archive first. Read other formats in Python, and pass the graphs to GraphDataset.from_arrays "
+    "or from_networkx."
+)
 
 
 def read_single_file(path: Path, *, attributes: bool) -> RawGraphs:
@@ -87,10 +92,7 @@ def _scan(path: Path) -> tuple[np.ndarray, ...]:
     rows = ((number, line.split()) for number, line in text.lines(path))
     number, fields = next(rows, (1, []))
     if len(fields) != 1 or not _is_count(fields[0]):
-        raise InputError(
-            f"{path}, line {number}: expected the number of graphs. Give a file in the "
-            "single-file format, a TU folder or a zip."
-        )
+        raise InputError(f"{path}, line {number}: expected the number of graphs. {FORMATS}")
     num_graphs = int(float(fields[0]))
     n_node: list[int] = []
     labels: dict[int, str] = {}

@@ -17,9 +17,12 @@ REST = "rest"
 
 def symbols(values: Any, what: str) -> np.ndarray:
     """A copy of ``values`` as strings, as integers if all are whole, or else as floats."""
-    array = np.asarray(values)
-    if array.dtype.kind == "O":
-        array = np.array(array.tolist())
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind == "O":
+            array = np.array(array.tolist())
+    except ValueError:
+        raise InputError(f"{what} must be single numbers or strings, not lists of them.") from None
     if array.dtype.kind in "US":
         # NumPy would turn a missing value among strings into the class "nan".
         kinds = set(map(type, np.asarray(values, object).flat))

@@ -20,6 +20,10 @@ REMOVE_OR_CORRECT = "Remove any header, or correct the value."
 PADDING = ",; \t\r\n\xa0"
 
 
+class NotTextError(InputError):
+    """A file is binary, or text in another encoding than UTF-8."""
+
+
 @contextlib.contextmanager
 def opened(file: File) -> Iterator[IO[str]]:
     """The open file. A failure to read it becomes a ValueError."""
@@ -27,7 +31,7 @@ def opened(file: File) -> Iterator[IO[str]]:
         with file.open("r", encoding="utf-8-sig") as stream:
             yield stream
     except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        raise NotTextError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{file} cannot be read: {error}.") from None
 

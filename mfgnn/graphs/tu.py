@@ -14,6 +14,10 @@ from mfgnn.graphs.targets import symbols
 from mfgnn.graphs.truncation import CUT_SHORT, stops_midway
 
 MAX_UNPACKED_BYTES = 512 * 2**20
+RESTARTED = (
+    "The node numbers seem to restart in each graph. Number nodes across the whole set, by their "
+    "line in the graph indicator."
+)
 PARTS = (
     *("A", "graph_indicator", "graph_labels", "graph_attributes"),
     *("node_labels", "node_attributes", "edge_labels", "edge_attributes"),
@@ -169,14 +173,21 @@ def _read_edges(files: dict[str, text.File], graph: np.ndarray) -> np.ndarray:
             "short.",
         )
     edges -= 1
-    owner = graph[edges]
+    owner, n_node = graph[edges], np.bincount(graph)
     if (across := np.flatnonzero(owner[:, 0] != owner[:, 1])).size:
         row = across[0]
         first, second = owner[row] + 1
         advice = "The file may be cut short." if row == len(edges) - 1 else "Correct the edge."
+        if _may_restart(edges, n_node):
+            advice = RESTARTED
         raise text.fault(file, row, f"this edge joins graph {first} to graph {second}. {advice}")
-    _check_complete(files, edges, owner[:, 0], np.bincount(graph))
+    _check_complete(files, edges, owner[:, 0], n_node)
     return edges
+
+
+def _may_restart(edges: np.ndarray, n_node: np.ndarray) -> bool:
+    """Whether the node numbers are all so small that they could count from 1 in each graph."""
+    return bool(edges.size) and edges.max() < n_node.max() and np.count_nonzero(n_node > 1) > 1
 
 
 def _check_complete(
@@ -186,6 +197,13 @@ def _check_complete(
     file = files["A"]
     last = owner.max(initial=-1)
     bare = np.count_nonzero(n_node[last + 1 :] > 1)
+    restarts = _may_restart(edges, n_node)
+    if restarts:
+        # The edges of several graphs, laid over one, soon coincide.
+        _, first = np.unique(edges, axis=0, return_index=True)
+        if (repeats := np.setdiff1d(np.arange(len(edges)), first)).size:
+            problem = f"this edge is a repeat, and no edge goes past node {edges.max() + 1}."
+            raise text.fault(file, repeats[0], f"{problem} {RESTARTED}")
     if stops_midway(edges, owner, n_node):
         raise text.fault(file, len(edges) - 1, CUT_SHORT.format(graph=last + 1))
     for part in ("edge_labels", "edge_attributes"):
@@ -198,8 +216,11 @@ def _check_complete(
                 f"{file} is cut short: it has {len(edges):,} edges, and {files[part].name} has "
                 f"{rows:,}."
             )
-    if bare > 1 or (bare and not edges.size):
-        notice(f"{file} has no edge for graph {last + 2} or any later one. It may be cut short.")
+    if bare > 1 or (bare and (restarts or not edges.size)):
+        cause = ", or its node numbers may restart in each graph" if restarts else ""
+        notice(
+            f"{file} has no edge for graph {last + 2} or any later one. It may be cut short{cause}."
+        )
 
 
 def _read_edge_values(file: text.File | None) -> np.ndarray | None:

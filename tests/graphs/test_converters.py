@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+from mfgnn.errors import InputError
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.graphs.loading import load
 
@@ -47,6 +48,7 @@ def test_adjacency_matrices_equal_edge_lists(kind):
         ({"edges": [[(0, 0.5)]]}, "whole node numbers"),
         ({"edges": [[(0, 1, 0.5)]]}, "without weights"),
         ({"edges": [[(0, 1), (0, 1, 0.5)]]}, "edges of graph 0"),
+        ({"edges": [[(0, 1, 0), (1, 2, 2)]]}, "edge_index, transpose it"),
         ({"edges": None}, "either adjacency or edges"),
         ({"edges": []}, "no graph"),
         ({"edges": None, "adjacency": [np.full((3, 3), 0.5)]}, "edge weights"),
@@ -125,6 +127,7 @@ def test_unused_networkx_attributes_are_noticed():
     assert np.isnan(data.labels).all()
 
 
+@pytest.mark.filterwarnings("ignore:.*left out as padding")
 @pytest.mark.parametrize(("nodes", "edges", "graphs"), [(1, 0, 1), (5, 4, 1), (3, 7, 4)])
 def test_jraph_padding_is_removed(data, nodes, edges, graphs):
     padded = jraph.pad_with_graphs(data.to_jraph(), 11 + nodes, 12 + edges, 4 + graphs)
@@ -161,7 +164,7 @@ def test_bad_jraph_batches_are_refused(data, changes, message):
 
 
 def test_anything_shaped_like_pyg_data_converts():
-    item = types.SimpleNamespace(edge_index=[[0, 1], [1, 2]], x=[[1], [2], [3]], y=[1])
+    item = types.SimpleNamespace(edge_index=[[0, 1], [1, 2]], x=[[1.0], [2], [3]], y=[1])
     expected = GraphDataset.from_arrays(**PATH).fingerprint()
     assert GraphDataset.from_pyg([item]).fingerprint() == expected
     item.edge_weight = [0.5, 1]
@@ -171,11 +174,160 @@ def test_anything_shaped_like_pyg_data_converts():
 
 
 def test_pyg_data_with_a_matrix_for_its_edges_is_not_taken_for_edgeless():
-    item = types.SimpleNamespace(edge_index=None, x=[[1], [2]], y=[1])
+    item = types.SimpleNamespace(edge_index=None, x=[[1.0], [2]], y=[1])
     assert GraphDataset.from_pyg([item]).num_edges == 0
     item.adj_t = 1 - np.eye(2)
     with pytest.raises(ValueError, match="ToSparseTensor"):
         GraphDataset.from_pyg([item])
+
+
+def pyg(**fields):
+    path = {"edge_index": np.array([[0, 1], [1, 2]]), "x": [[1.0], [2.0], [3.0]], "y": [1]}
+    return types.SimpleNamespace(**path | fields)
+
+
+def batch_of(nodes, n_node, edges=(), n_edge=None, **fields):
+    senders, receivers = np.array(edges, int).reshape(-1, 2).T
+    n_edge = np.array(n_edge or [0] * len(n_node))
+    graphs = jraph.GraphsTuple(np.array(nodes), None, receivers, senders, None, n_node, n_edge)
+    return graphs._replace(**fields)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("size", "loops"), [(1, 0), (1, 1), (2, 0)])
+def test_a_last_graph_of_zeros_is_never_lost_in_silence(size, loops):
+    batch = batch_of([1.0] + [0] * size, [1, size], [(1, 1)] * loops, [0, loops])
+    assert GraphDataset.from_jraph(batch, [1, 0]).graphs.n_node.tolist() == [1, size]
+    assert len(GraphDataset.from_jraph([batch, batch], [1, 0, 1, 0])) == 4
+    assert len(GraphDataset.from_jraph(batch, padded=False)) == 2
+    assert len(GraphDataset.from_jraph(batch, [1])) == 1
+    assert len(GraphDataset.from_jraph(batch, padded=True)) == 1
+    with pytest.warns(UserWarning, match="batch 0 .* may be a real graph.*padded=False"):
+        assert len(GraphDataset.from_jraph(batch._replace(globals=np.array([1, 0])))) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("edges", "graphs"), [(2, 1), (0, 2)])
+def test_unmistakable_padding_is_removed_without_a_warning(data, edges, graphs):
+    padded = jraph.pad_with_graphs(data.to_jraph(), 12, 12 + edges, 4 + graphs)
+    assert len(GraphDataset.from_jraph(padded)) == 4
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("weight", "ignore"), [(1, False), (0.5, True)])
+def test_a_weight_of_zero_is_no_edge(weight, ignore):
+    matrix = np.array([[7, weight, 0], [0, 0, weight], [0, 0, 0]])
+    rows, columns = np.triu_indices(3)
+    weights = matrix[rows, columns]
+    graph = nx.Graph(label=1)
+    graph.add_nodes_from((node, {"features": node + 1}) for node in range(3))
+    graph.add_weighted_edges_from(zip(rows, columns, weights, strict=True))
+    stored = scipy.sparse.coo_array((weights, (rows, columns)))
+    item = pyg(edge_index=np.stack([rows, columns]), edge_weight=weights)
+    option = {"ignore_edge_weights": ignore}
+    for found in (
+        GraphDataset.from_arrays(**PATH | {"edges": None, "adjacency": [matrix]}, **option),
+        GraphDataset.from_arrays(**PATH | {"edges": None, "adjacency": [stored]}, **option),
+        GraphDataset.from_networkx([graph], **option),
+        GraphDataset.from_pyg([item], **option),
+    ):
+        assert found.fingerprint() == GraphDataset.from_arrays(**PATH).fingerprint()
+
+
+def test_an_edge_attribute_of_zero_keeps_its_edge_with_a_warning(write_tu):
+    values = np.array([0, 1])
+    batch = batch_of([1.0, 2, 3], [3], [(0, 1), (1, 2)], [2])._replace(edges=values)
+    for convert, source in [
+        (GraphDataset.from_pyg, [pyg(edge_attr=values)]),
+        (GraphDataset.from_jraph, batch),
+        (load, write_tu(A="1, 2|9, 10", edge_attributes="0|1")),
+    ]:
+        with pytest.raises(ValueError, match="edge weights"):
+            convert(source)
+        with pytest.warns(UserWarning, match="attribute is 0. They are kept"):
+            assert convert(source, ignore_edge_weights=True).num_edges == 2
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x, **options: GraphDataset.from_pyg([pyg(x=x, edge_index=None)], **options),
+        lambda x, **options: GraphDataset.from_jraph(batch_of(x, [len(x)]), **options),
+    ],
+    ids=["pyg", "jraph"],
+)
+def test_integer_codes_can_be_made_categories(convert):
+    codes = np.array([[6, 1], [8, 2], [6, 2]])
+    with pytest.warns(UserWarning, match="taken as magnitudes.*categorical=True"):
+        plain = convert(codes)
+    for same in (plain, convert(codes, categorical=False), convert(codes, like=plain)):
+        assert same.graphs.nodes.tolist() == codes.tolist()
+    assert convert(codes * 1.0).num_features == convert(codes % 2).num_features == 2
+    both = convert(codes, categorical=True)
+    assert both.graphs.nodes.tolist() == [[1, 0, 1, 0], [0, 1, 0, 1], [1, 0, 0, 1]]
+    assert convert(codes, categorical=[0]).graphs.nodes.tolist() == [
+        [1, 1, 0],
+        [2, 0, 1],
+        [2, 1, 0],
+    ]
+    assert convert(codes[1:2], categorical=True, like=both).graphs.nodes.tolist() == [[0, 1, 0, 1]]
+    with pytest.raises(ValueError, match="feature columns differ"):
+        convert(codes, like=both)
+    for bad in ([2], "atom", [True, False]):
+        with pytest.raises(ValueError, match="column numbers from 0 to 1"):
+            convert(codes, categorical=bad)
+
+
+GRAPHML = """<graphml xmlns="http://graphml.graphdrawing.org/xmlns">
+<key id="e" for="node" attr.name="element" attr.type="string"><default>C</default></key>
+<key id="q" for="node" attr.name="charge" attr.type="double"><default>0.5</default></key>
+<key id="w" for="edge" attr.name="weight" attr.type="double"><default>{weight}</default></key>
+<graph edgedefault="undirected">
+<node id="a"/> <node id="b"><data key="e">O</data><data key="q">-1</data></node> <node id="c"/>
+<edge source="a" target="b"><data key="w">1</data></edge> <edge source="b" target="c"/>
+</graph></graphml>"""
+
+
+def test_graphml_defaults_stand_for_missing_attributes():
+    def convert(weight):
+        graph = nx.parse_graphml(GRAPHML.format(weight=weight))
+        return GraphDataset.from_networkx(graph, features="charge", node_labels="element")
+
+    assert convert(1).graphs.nodes.tolist() == [[0.5, 1, 0], [-1, 0, 1], [0.5, 1, 0]]
+    assert (convert(1).num_edges, convert(0).num_edges) == (2, 1)
+    with pytest.raises(ValueError, match="edge weights"):
+        convert(2)
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "message"),
+    [
+        ("jraph", {"graphs": batch_of([1.0], [1]), "padded": True}, "no graph before it"),
+        ("jraph", {"graphs": None}, "as a list"),
+        ("networkx", {"graphs": molecule(), "features": 1}, "no attribute 1. It has 'element'"),
+        ("networkx", {"graphs": molecule(), "node_labels": True}, "no attribute True"),
+        ("networkx", {"graphs": molecule(), "features": [np.eye(3)]}, "names of node attributes"),
+        ("networkx", {"graphs": "graphs.txt"}, "use mfgnn.load"),
+        ("networkx", {"graphs": molecule(weight=np.ones(2)), "features": "charge"}, "edge weights"),
+        ("pyg", {"graphs": 3}, "as a list"),
+        (
+            "pyg",
+            {"graphs": [pyg(edge_index=np.ones((3, 2)))]},
+            r"\(3, 2\), not \(2, edges\). Trans",
+        ),
+        ("pyg", {"graphs": [pyg(edge_index=[[0, 1], [1]])]}, r"not \(2, edges\)"),
+        ("pyg", {"graphs": [pyg(edge_weight=[1])]}, "2 edges, but 1 values"),
+        ("pyg", {"graphs": [pyg(edge_attr=np.eye(2)), pyg(edge_attr=[1, 1])]}, "number of columns"),
+        ("pyg", {"graphs": [pyg(x=None, num_nodes=3)], "categorical": True}, "no node features"),
+        ("arrays", {"adjacency": 1}, "adjacency as a list"),
+        ("arrays", PATH | {"edges": 1}, "edges as a list"),
+        ("arrays", PATH | {"features": 1}, "features as a list"),
+    ],
+)
+def test_arguments_of_the_wrong_kind_are_named(source, arguments, message):
+    with pytest.raises(InputError, match=message):
+        getattr(GraphDataset, f"from_{source}")(**arguments)
 
 
 @pytest.mark.slow

@@ -1,6 +1,9 @@
+import shutil
+
 import jax
 import numpy as np
 import pytest
+import scipy.io
 
 from mfgnn.graphs.loading import load
 
@@ -74,3 +77,18 @@ def test_a_path_comes_before_a_name_if_it_holds_data(write_tu, tmp_path, monkeyp
     assert len(load("MUTAG")) == 4
     with pytest.raises(ValueError, match="key only varies a synthetic set"):
         load("MUTAG", key=jax.random.key(0))
+
+
+def test_a_file_of_another_format_gets_the_list_of_formats(write_tu, tmp_path):
+    scipy.io.savemat(tmp_path / "graphs.mat", {"adjacency": np.eye(3)})
+    np.savez(tmp_path / "graphs.npz", adjacency=np.eye(3))
+    (tmp_path / "graphs.csv").write_text("from,to\n1,2\n")
+    for kind in ("gztar", "tar"):
+        shutil.make_archive(tmp_path / "graphs", kind, write_tu())
+    for suffix in ("mat", "npz", "csv", "tar.gz", "tar"):
+        with pytest.raises(ValueError, match=r"Give a TU folder or \.zip, .* Unpack") as caught:
+            load(tmp_path / f"graphs.{suffix}")
+        assert "Save it" not in str(caught.value)
+    (tmp_path / "graphs.txt").write_text("1\n1 0\n0 0\n", encoding="utf-16")
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        load(tmp_path / "graphs.txt")

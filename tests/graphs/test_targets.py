@@ -65,6 +65,7 @@ def test_with_labels_makes_a_new_class_map(write_tu):
     [
         ([1, 2], "4 graphs need one label each"),
         ([1, 2, np.nan, 1], "entry 2 is nan"),
+        ([1, 2, [1, 2], 1], "not lists of them"),
         ([1, 2, None, 1], "none missing"),
         (["a", "b", np.nan, "a"], "none missing"),
     ],

@@ -50,6 +50,23 @@ def test_an_empty_edge_file_is_noticed(write_tu):
         assert load(write_tu(A="")).num_edges == 0
 
 
+@pytest.mark.parametrize(
+    ("indicator", "edges", "line"),
+    [("1|1|1|2|2", "1, 2|2, 3|1, 2", 3), ("1|1|2|2|2", "1, 2|1, 3|2, 3", 2)],
+    ids=["all-in-graph-1", "across-graphs"],
+)
+def test_node_numbers_that_restart_in_each_graph_are_refused(write_tu, indicator, edges, line):
+    folder = write_tu(A=edges, graph_indicator=indicator, graph_labels="0|1", node_labels="0|" * 5)
+    with pytest.raises(ValueError, match=f"line {line}: .*restart in each graph"):
+        load(folder)
+
+
+def test_a_file_that_may_restart_its_node_numbers_gets_a_warning(write_tu):
+    two = {"graph_indicator": "1|1|1|2|2", "graph_labels": "0|1", "node_labels": "0|" * 5}
+    with pytest.warns(UserWarning, match="no edge for graph 2.*may restart in each graph"):
+        assert load(write_tu(A="1, 3|2, 3|1, 2", **two)).graphs.n_edge.tolist() == [6, 0]
+
+
 def test_the_nodes_of_a_graph_need_not_be_consecutive(write_tu):
     small = {"graph_labels": "0|1", "node_attributes": None}
     mixed = write_tu(A="2, 4|1, 5", graph_indicator="2|1|2|1|2", node_labels="0|1|2|3|4", **small)
