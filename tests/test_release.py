@@ -371,6 +371,7 @@ def test_a_partly_finished_sweep_opens_and_resumes(tmp_path):
     status = [["done", "done"], ["done", "failed"], ["done", "done"], ["missing", "missing"]]
     assert before["cell_status"].values.tolist() == status
     assert before["cell_failure"].values[1, 1] == "MemoryError: too large"
+    assert before["trace"].sel(a=0.3, name="é").values == pytest.approx([0, 0.3, 0.6])
     # results.nc is from a call with the first value alone.
     xarray.testing.assert_equal(xarray.load_dataset(folder / "results.nc"), before.isel(a=[0]))
 

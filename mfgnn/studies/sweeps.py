@@ -16,7 +16,6 @@ from mfgnn.arguments import choose, count
 from mfgnn.errors import InputError
 from mfgnn.progress import Progress
 from mfgnn.report.markup import one_line
-from mfgnn.storage.atomic import atomic_write
 from mfgnn.storage.versions import library_versions
 from mfgnn.studies.sweeping import grid
 from mfgnn.studies.sweeping.assembly import assemble
@@ -172,8 +171,7 @@ def _finish(folder: SweepFolder, axes: grid.Axes) -> xarray.Dataset:
     if not (status == "missing").any():
         all_axes = grid.covering(axes, [cell.point for cell in cells.values()])
         everything = results if all_axes == axes else assemble(all_axes, cells, plan)
-        with atomic_write(folder.results_path, overwrite=True) as temporary:
-            everything.to_netcdf(temporary, engine="h5netcdf")
+        folder.write_results(everything)
     if (reasons := results[grid.FAILURE].values[status == "failed"]).size:
         warnings.warn(
             f"{reasons.size} of {status.size} cells in {folder.path} failed; retry_failed=True "

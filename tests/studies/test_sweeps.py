@@ -17,6 +17,8 @@ import pytest
 import xarray
 
 import mfgnn as mf
+from mfgnn.studies.sweeping import cells
+from mfgnn.studies.sweeping.folder import SweepFolder
 from mfgnn.studies.sweeps import open_sweep, sweep
 
 AXES = {"alpha": [1, 10], "seed": range(3)}
@@ -76,6 +78,24 @@ def test_rounding_does_not_change_a_coordinate(tmp_path):
     sweep(lambda x: {"y": x}, {"x": [0.3, 0.1]}, out=tmp_path)
     again = sweep(never, {"x": [0.1 + 0.2, np.float32(0.1)]}, out=tmp_path)
     assert again["y"].values.tolist() == [0.3, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("values", "labels"),
+    [
+        (np.arange(0.1, 0.45, 0.1), [0.1, 0.2, 0.3, 0.4]),
+        (np.arange(-0.3, 0.15, 0.1), [-0.3, -0.2, -0.1, 0, 0.1]),
+        (np.arange(-1, 1, 0.01)[101:103], [0.01, 0.02]),
+        ([3 * 1e-20 * 1.1, 0.1 + 0.2, np.inf], [3.3e-20, 0.3, np.inf]),
+        ([None, 0.1 + 0.2], ["None", "0.3"]),
+        ([2**-52, 1 / 3, 10**0.5], [2**-52, 1 / 3, 10**0.5]),
+        ([1.0, 1 + 1e-13], [1.0, 1 + 1e-13]),
+    ],
+)
+def test_a_coordinate_is_selected_as_it_would_be_typed(tmp_path, values, labels):
+    results = sweep(lambda a: {"given": a}, {"a": values}, out=tmp_path)
+    for each in (results, open_sweep(tmp_path), xarray.load_dataset(tmp_path / "results.nc")):
+        np.testing.assert_array_equal(each["given"].sel(a=labels), np.array(values, float))
 
 
 def test_a_smaller_grid_loses_nothing(tmp_path):
@@ -166,13 +186,89 @@ def test_a_failure_is_recorded_and_retried_on_request(tmp_path, capsys):
         ({"x": 1}, "uses the name 'x'"),
         ({"a/b": 1}, "no slash"),
         ({"y": (("row", "column"), [1, 2])}, "1 distinct dimension names"),
-        ({"y": "text"}, "'y' is text here, but a number in an earlier cell"),
+        ({"y": "text"}, "'y' is text here, but a number in other cells"),
+        ({"y": ("step", [1, 2])}, "'y' is a number for each step here"),
+        ({"a\0": 1}, "cannot store the name"),
+        ({"z": ("\udcff", [1])}, "cannot store the name"),
+        ({"_nc4_non_coord_x": 1}, "cannot store the name"),
+        ({"z": np.ones((1,) * 32)}, "over 32 dimensions"),
+        (OSError("no file \udcff"), r"no file \\udcff"),
     ],
 )
 def test_a_result_that_cannot_be_kept_fails_only_its_cell(tmp_path, returned, reason):
+    def fn(x):
+        if x == 0 and isinstance(returned, Exception):
+            raise returned
+        return {"y": 2.0} if x else returned
+
     with pytest.warns(UserWarning, match=reason):
-        results = sweep(lambda x: returned if x else {"y": 2.0}, {"x": [0, 1]}, out=tmp_path)
-    np.testing.assert_array_equal(results["y"], [2, np.nan])
+        results = sweep(fn, {"x": [0, 1, 2]}, out=tmp_path, progress=False)
+    np.testing.assert_array_equal(results["y"], [np.nan, 2, 2])
+    xarray.testing.assert_identical(results, xarray.load_dataset(tmp_path / "results.nc"))
+
+
+@pytest.mark.parametrize(
+    ("returned", "name", "expected"),
+    [
+        ({"z": "a\0b"}, "z", r"a\x00b"),
+        ({"z": ["\udcff", "é"]}, "z", [r"\udcff", "é"]),
+        ({"z": ("z", ["a\0b"])}, "z", [r"a\x00b"]),
+        ({"z": np.longdouble(0.5)}, "z", 0.5),
+        ({"z": ("z", np.array([1, 2], ">i4"))}, "z", [1, 2]),
+        ({"z": np.ma.masked_array([1, 2], [False, True])}, "z", [1, np.nan]),
+        ({"s": 1, "s_value": 2, "z": ("s", [3])}, "s_value", 2),
+        ({"s": 1, "z": (("s", "s_value"), [[3]])}, "s_value_value", 1),
+    ],
+)
+def test_unusual_results_are_kept(tmp_path, returned, name, expected):
+    results = sweep(lambda x: {"y": 2.0} if x else returned, {"x": ["", "\0?"]}, out=tmp_path)
+    np.testing.assert_array_equal(results.sel(x="")[name], expected)
+    assert results["y"].sel(x=r"\x00?") == 2
+    xarray.testing.assert_identical(results, xarray.load_dataset(tmp_path / "results.nc"))
+
+
+def test_stored_cells_that_netcdf_cannot_hold_leave_the_others_readable(tmp_path):
+    sweep(lambda x: {"y": "fine"}, {"x": [0]}, out=tmp_path)
+    for x, name in ((1, "y"), (2, "\udcff")):
+        output = cells.Output((), np.array("a\0b"))
+        SweepFolder(tmp_path).save([cells.Cell({"x": x}, {name: output}, "", {})])
+    with pytest.warns(UserWarning, match="1 of 3 cells"):
+        results = sweep(never, {"x": [0, 1, 2]}, out=tmp_path)
+    assert results["y"].values.tolist() == ["fine", r"a\x00b", ""]
+
+
+@pytest.mark.parametrize("make", [np.ones, lambda length: "a" * length])
+def test_one_long_result_is_not_padded_into_every_cell(tmp_path, monkeypatch, make):
+    def fn(x):
+        return {"z": make(1 if x else 1000)}
+
+    assert (sweep(fn, {"x": range(3)}, out=tmp_path)["cell_status"] == "done").all()
+    monkeypatch.setattr(cells, "MAX_PADDED_BYTES", 10_000)
+    assert open_sweep(tmp_path)["cell_status"].values.tolist() == ["failed", "done", "done"]
+    alike = sweep(lambda x: {"z": make(1000)}, {"x": range(3)}, out=tmp_path / "alike")
+    assert (alike["cell_status"] == "done").all()
+
+
+FULL_DISK = """
+import errno, resource, sys
+import mfgnn as mf
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+try:
+    mf.sweep(lambda x: {"y": x}, {"x": [1, 2, 3]}, out=sys.argv[1], progress=False)
+except OSError as error:
+    sys.exit(error.errno != errno.EFBIG or "results.nc" not in str(error))
+sys.exit("The limit was not reached.")
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs RLIMIT_FSIZE")
+def test_a_full_disk_raises_and_loses_nothing(tmp_path):
+    first = sweep(lambda x: {"y": x}, {"x": [1]}, out=tmp_path)
+    assert subprocess.run([sys.executable, "-B", "-c", FULL_DISK, tmp_path]).returncode == 0
+    assert {path.name for path in tmp_path.iterdir()} == {"cells", "results.nc", "sweep.json"}
+    xarray.testing.assert_identical(first, xarray.load_dataset(tmp_path / "results.nc"))
+    assert sweep(never, {"x": [1, 2, 3]}, out=tmp_path)["y"].values.tolist() == [1, 2, 3]
 
 
 def test_a_batch_of_the_wrong_length_fails(tmp_path):

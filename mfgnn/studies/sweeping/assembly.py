@@ -1,13 +1,14 @@
 """From saved cells to one labelled data set."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xarray
 
-from mfgnn.studies.sweeping.cells import Cell, Output, reconciled
+from mfgnn.studies.sweeping.cells import Cell, Output, escaped, reconciled
 from mfgnn.studies.sweeping.grid import FAILURE, STATUS, Axes, Coordinate, identity, points
 
 
@@ -32,7 +33,10 @@ def assemble(axes: Axes, saved: Mapping[str, Cell], plan: Mapping[str, Any]) -> 
             coordinates[name] = labels
         else:
             values = _stacked(column, len(cells), inner).reshape(shape + inner)
-            variables[f"{name}_value" if name in sizes else name] = (*axes, *dims), values
+            label = name
+            while label in sizes or (label != name and label in {*axes, *columns, *variables}):
+                label += "_value"
+            variables[label] = (*axes, *dims), values
     status = ["missing" if not cell else "failed" if cell.failure else "done" for cell in cells]
     failures = [cell.failure if cell else "" for cell in cells]
     for name, texts in ((STATUS, status), (FAILURE, failures)):
@@ -48,9 +52,30 @@ def assemble(axes: Axes, saved: Mapping[str, Cell], plan: Mapping[str, Any]) -> 
 
 def _labels(values: Sequence[Coordinate]) -> np.ndarray:
     """Numbers or booleans if the axis has only those; otherwise text, which netCDF can hold."""
+    values = _without_rounding_error(values)
     labels = np.array(values)
-    uniform = len({isinstance(value, bool) for value in values}) == 1
-    return labels if uniform and labels.dtype.kind in "biuf" else np.array(list(map(str, values)))
+    if len({isinstance(value, bool) for value in values}) == 1 and labels.dtype.kind in "biuf":
+        return labels
+    return np.array([escaped(str(value)) for value in values])
+
+
+def _without_rounding_error(values: Sequence[Coordinate]) -> Sequence[Coordinate]:
+    """0.3 for 0.30000000000000004, so that ``sel`` finds it. A value such as 1/3 stays as it is."""
+    numbers = np.sort([v for v in values if isinstance(v, float) and math.isfinite(v)])
+    steps = np.diff(numbers)
+    # The errors of an evenly spaced axis are relative to its ends: its zero may be 5.6e-17.
+    is_even = len(steps) > 1 and np.allclose(steps, steps[0], rtol=1e-9, atol=0)
+    least_scale = float(np.abs(numbers).max()) if is_even else 0.0
+
+    def rounded(value: Coordinate) -> Coordinate:
+        if not isinstance(value, float) or not math.isfinite(value) or value.is_integer():
+            return value
+        scale = max(abs(value), least_scale)
+        short = round(value, 7 - math.floor(math.log10(scale))) + 0.0
+        return short if abs(short - value) <= 1e-12 * scale else value
+
+    labels = [rounded(value) for value in values]
+    return labels if len(set(labels)) == len(set(values)) else values
 
 
 def _common_labels(column: Mapping[int, Output], size: int) -> np.ndarray | None:

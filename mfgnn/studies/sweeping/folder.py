@@ -4,6 +4,7 @@ Every file is written atomically and jobs write different cells, so no lock is n
 """
 
 import hashlib
+import io
 import json
 import os
 import time
@@ -13,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xarray
 
 from mfgnn.errors import InputError
 from mfgnn.storage.archive import read_archive, write_archive
-from mfgnn.storage.atomic import write_text
+from mfgnn.storage.atomic import write_bytes, write_text
 from mfgnn.storage.summary import to_builtin
-from mfgnn.studies.sweeping.cells import Cell, Output
+from mfgnn.studies.sweeping.cells import Cell, Output, escaped, storable
 from mfgnn.studies.sweeping.grid import Axes, identity
 from mfgnn.studies.sweeping.settings import differences
 
@@ -97,6 +99,12 @@ class SweepFolder:
         write_archive(self._cells_path / name, "sweep cells", content, arrays, overwrite=True)
         self._known_files.discard(name)
 
+    def write_results(self, results: xarray.Dataset) -> None:
+        """Write ``results.nc``."""
+        # Built in memory, because HDF5 crashes the process if a write of its own fails.
+        results.to_netcdf(content := io.BytesIO(), engine="h5netcdf")
+        write_bytes(self.results_path, content.getvalue(), overwrite=True)
+
     def cells(self) -> dict[str, Cell]:
         """Every saved cell by its identity. A file is read only the first time it is seen."""
         for path in sorted(self._cells_path.glob("[!.]*.npz")):
@@ -115,11 +123,11 @@ class SweepFolder:
             outputs = {
                 name: Output(
                     tuple(saved["dims"]),
-                    arrays[saved["value"]] if saved["dims"] else np.asarray(saved["value"]),
+                    storable(arrays[saved["value"]] if saved["dims"] else np.array(saved["value"])),
                 )
                 for name, saved in record["outputs"].items()
             }
-            cell = Cell(record["point"], outputs, record["failure"], content["versions"])
+            cell = Cell(record["point"], outputs, escaped(record["failure"]), content["versions"])
             # Of several attempts, a success counts before a failure, and then the latest.
             name, rank = identity(cell.point), (not cell.failure, content["time"])
             if rank >= self._ranks.get(name, rank):
