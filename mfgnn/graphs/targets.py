@@ -13,6 +13,8 @@ from mfgnn.graphs.raw import notice
 from mfgnn.graphs.schema import Schema, Symbol, listing
 
 REST = "rest"
+# How spreadsheets, R and databases write a missing value. "Na" is sodium.
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NULL")
 
 
 def symbols(values: Any, what: str) -> np.ndarray:
@@ -46,15 +48,22 @@ def positions(values: np.ndarray, known: tuple[Symbol, ...]) -> np.ndarray:
 
 
 def check_spelling(distinct: Iterable[Symbol], what: str) -> None:
-    """Warns of names that look alike. They stay apart, since "Co" and "CO" can both be meant."""
+    """Warns of doubtful names. None is changed, since "Co" and "CO" can both be meant."""
+    names = [name for name in distinct if isinstance(name, str)]
     spellings = collections.defaultdict(list)
-    for name in distinct:
-        if isinstance(name, str):
-            spellings["".join(unicodedata.normalize("NFKC", name).casefold().split())].append(name)
-    if alike := [name for names in spellings.values() if len(names) > 1 for name in names]:
+    for name in names:
+        words = unicodedata.normalize("NFKC", name).casefold().split()
+        spellings["".join(words).removesuffix(".")].append(name)
+    if alike := [name for group in spellings.values() if len(group) > 1 for name in group]:
         notice(
-            f"The {what} {listing(alike)} differ only in letter case, spaces or Unicode form, and "
-            f"count as different {what}. Where they mean the same, spell them the same."
+            f"The {what} {listing(alike)} differ only in letter case, spaces, a final period or "
+            f"Unicode form, and count as different {what}. Where they mean the same, spell them "
+            "the same."
+        )
+    if missing := [name for name in names if name.strip() in MISSING]:
+        notice(
+            f"The {what} {listing(missing)} look like missing values, and count as {what} of "
+            "their own. If they are missing, fill them in or leave those graphs out."
         )
 
 

@@ -13,6 +13,7 @@ from typing import IO
 import numpy as np
 
 from mfgnn.errors import InputError
+from mfgnn.graphs.raw import notice
 
 File = Path | zipfile.Path
 REMOVE_OR_CORRECT = "Remove any header, or correct the value."
@@ -86,6 +87,18 @@ def read_table(file: File) -> np.ndarray:
     return table
 
 
+def check_commas(file: File) -> None:
+    """Warns if every line could be one number with a decimal comma or a thousands separator."""
+    one_number = re.compile(r"-?\d+,\d+|-?\d{1,3}(,\d{3})+(\.\d+)?")
+    if (first := next(lines(file), None)) and all(
+        one_number.fullmatch(text) for _, text in lines(file)
+    ):
+        notice(
+            f"{file}, line {first[0]}: {first[1][:40]!r} is read as several columns. If it is one "
+            "number, write numbers like -1234.5. If not, a space after each comma says so."
+        )
+
+
 def read_integers(file: File, columns: int, meaning: str) -> np.ndarray:
     """A table of whole numbers with this many columns, each row of which is ``meaning``."""
     fields, _ = first_row(file)
@@ -104,11 +117,16 @@ def read_symbols(file: File) -> np.ndarray:
     fields, separator = first_row(file)
     if not fields or is_number(fields[0]):
         return read_table(file)
+    # A word may hold spaces, so they do not separate columns.
+    separator = separator or ("\t" if "\t" in next(lines(file))[1] else ",")
     rows = []
     for number, text in lines(file):
-        rows.append(_fields(text, separator or ","))
+        rows.append(_fields(text, separator))
         _check_width(file, number, len(rows[-1]), len(rows[0]))
         if is_number(rows[-1][0]):
+            if len(rows) > 2:
+                problem = f"{rows[-1][0][:40]!r} is a number among words. Correct the value."
+                raise fault(file, len(rows) - 1, problem)
             problem = f"{rows[0][0][:40]!r} is a word among numbers. {REMOVE_OR_CORRECT}"
             raise fault(file, 0, problem)
     return np.array(rows)

@@ -126,6 +126,7 @@ def _read(
     values = None
     if (file := files.get("node_attributes")) is not None and (attributes or not node_labels):
         values = per_node(text.read_table(file), file)
+        text.check_commas(file)
     return name, RawGraphs(
         source=str(source),
         n_node=np.bincount(graph, minlength=len(targets)),
@@ -187,7 +188,7 @@ def _read_edges(files: dict[str, text.File], graph: np.ndarray) -> np.ndarray:
 
 def _may_restart(edges: np.ndarray, n_node: np.ndarray) -> bool:
     """Whether the node numbers are all so small that they could count from 1 in each graph."""
-    return bool(edges.size) and edges.max() < n_node.max() and np.count_nonzero(n_node > 1) > 1
+    return bool(edges.size and edges.max() < n_node.max() and np.count_nonzero(n_node > 1) > 1)
 
 
 def _check_complete(

@@ -97,7 +97,13 @@ def test_targets_from_class_labels_are_not_swapped_for_graph_attributes(write_tu
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "names",
-    [("carbon", "Carbon"), ("C", "C "), ("not toxic", "not\xa0 toxic"), ("caf\xe9", "cafe\u0301")],
+    [
+        ("carbon", "Carbon"),
+        ("C", "C "),
+        ("carbon", "carbon."),
+        ("not toxic", "not\xa0 toxic"),
+        ("caf\xe9", "cafe\u0301"),
+    ],
 )
 def test_names_that_look_alike_stay_apart_with_a_warning(names):
     two = {"edges": [[], []], "node_labels": [["C"], ["N"]]}
@@ -110,3 +116,11 @@ def test_names_that_look_alike_stay_apart_with_a_warning(names):
     train = GraphDataset.from_arrays(**two, labels=[names[0], "other"]).one_vs_rest(names[0])
     with pytest.warns(UserWarning, match="classes .* differ only in letter case, spaces"):
         assert GraphDataset.from_arrays(**two, labels=names, like=train).labels.tolist() == [1, -1]
+
+
+@pytest.mark.parametrize("cell", ['""', "NA", "#N/A"])
+def test_a_missing_value_among_words_gets_a_warning(write_tu, cell):
+    with pytest.warns(UserWarning, match="classes .* look like missing values"):
+        load(write_tu(graph_labels=f"a|b|{cell}|a"))
+    with pytest.warns(UserWarning, match="node labels '[^']*' look like missing values"):
+        load(write_tu(node_labels=f"O|{cell}|" + "C|" * 9))

@@ -102,6 +102,7 @@ def test_graphs_without_nodes_are_named_or_dropped(write_tu):
         ({"graph_labels": "1|2|2"}, "graph 4 has no label.*TOY_graph_labels.txt has only 3"),
         ({"graph_labels": "1|nan|2|1"}, "labels.txt, line 2: nan is not finite"),
         ({"graph_labels": "y|1|2|2|1"}, "labels.txt, line 1: 'y' is a word among numbers"),
+        ({"graph_labels": "a|b|NaN|a"}, "labels.txt, line 3: 'NaN' is a number among words"),
         ({"graph_labels": "y|a|b|b|a"}, "labels.txt, line 1: .*header"),
         ({"graph_labels": "a|b,c|b|a"}, "labels.txt, line 2: 2 values"),
         ({"graph_labels": "1,0|1,0|1,0|0,1"}, "labels.txt, line 1: expected one label"),
@@ -119,6 +120,21 @@ def test_a_bad_file_gets_one_line(write_tu, changes, message):
     with pytest.raises(ValueError, match=message) as caught:
         load(write_tu(**changes), attributes=True)
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("separator", [", ", ";", "\t"])
+def test_columns_of_words_are_kept_apart(write_tu, separator):
+    data = load(write_tu(node_labels=f"O{separator}in ring|" + f"C{separator}in chain|" * 10))
+    assert data.schema.node_labels == (("C", "O"), ("in chain", "in ring"))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("number", ["-1,5", "1,037.25"])
+def test_commas_that_may_be_inside_one_number_get_a_warning(write_tu, number):
+    with pytest.warns(UserWarning, match=f"line 1: '{number}' is read as several columns"):
+        load(write_tu(node_attributes=f"{number}|" * 11), attributes=True)
+    for clear in (f"{number}|" * 10 + "0.5,2", f"{number}|".replace(",", ", ") * 11):
+        assert load(write_tu(node_attributes=clear), attributes=True).num_features == 5
 
 
 def test_a_file_that_is_not_utf8_is_named(write_tu):

@@ -4,9 +4,11 @@ import pickle
 import jax
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import mfgnn as mf
 from mfgnn.cli.main import main
+from mfgnn.report.run_plots import plot_margins
 from tests import own_parts
 from tests.generalization import ridge
 
@@ -136,6 +138,13 @@ def test_numeric_labels_are_trained_and_tested_on_as_given(loss, formula):
         assert problem.labels_of(test).tolist() == labels
         assert problem.risk(zero, test) == pytest.approx(expected)
         assert mf.gap.holdout(problem, zero, test).value == pytest.approx(expected - trained)
+
+
+def test_the_residuals_of_a_test_set_are_plotted_against_its_numbers():
+    problem = linear(single_nodes([10, 20, 30]))
+    zero = problem.cloud({"weights": np.zeros((1, 1))})
+    axes = plot_margins(problem, zero, single_nodes([10, 20, 350]), ax=Figure().subplots())
+    assert axes.get_xlim()[0] <= -350
 
 
 def test_fresh_samples_of_numeric_labels_give_the_gap_of_regression():
