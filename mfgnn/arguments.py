@@ -8,6 +8,9 @@ from typing import Any
 
 from mfgnn.errors import InputError
 
+# The square of a number in this range, and that of its inverse, are normal numbers in float32.
+SMALLEST, LARGEST = 2.0**-63, 2.0**63
+
 
 def choose(what: str, name: Any, options: Iterable[str]) -> str:
     """The option that ``name`` spells in any letter case; a near miss is suggested."""
@@ -23,21 +26,33 @@ def choose(what: str, name: Any, options: Iterable[str]) -> str:
     raise InputError(f"Unknown {what} {name!r}. {hint}Choose from {', '.join(options)}.")
 
 
-def positive(what: str, value: Any) -> float:
-    """``value`` as a float, if it is a positive and finite number."""
-    try:
-        number = math.nan if isinstance(value, str | bool) else float(value)
-    except (TypeError, ValueError):
-        number = math.nan
+def positive(what: str, value: Any, *, any_magnitude: bool = False) -> float:
+    """``value`` as a float, if it is positive and float32 can hold its square and inverse square.
+
+    With ``any_magnitude``, for a number that stays on the host, it only has to be finite.
+    """
+    number = as_float(value)
     if not 0 < number < math.inf:
         raise InputError(f"{what} must be a positive, finite number, not {value!r}.")
+    if not (any_magnitude or SMALLEST <= number <= LARGEST):
+        raise InputError(
+            f"{what} must lie between {SMALLEST:.2g} and {LARGEST:.2g}, not {number:g}: "
+            "beyond these its square or its inverse square overflows in float32."
+        )
     return number
+
+
+def as_float(value: Any) -> float:
+    """``value`` as a float, or NaN if it is no number that a float can hold."""
+    try:
+        return math.nan if isinstance(value, str | bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
 
 
 def count(what: str, value: Any, *, least: int = 1) -> int:
     """``value`` as an int, if it is a whole number of at least ``least``."""
-    whole = isinstance(value, numbers.Real) and float(value).is_integer()
-    if not whole or isinstance(value, bool) or value < least:
+    if not (isinstance(value, numbers.Real) and as_float(value).is_integer()) or value < least:
         raise InputError(f"{what} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 

@@ -6,8 +6,9 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from mfgnn.arguments import positive
+from mfgnn.arguments import LARGEST, as_float, positive
 from mfgnn.errors import InputError
 
 
@@ -64,10 +65,19 @@ class Uniform(Prior):
     high: float = 1.0
 
     def __post_init__(self) -> None:
-        if not -math.inf < self.low < self.high < math.inf:
-            raise InputError(f"A box needs finite low < high, not {self.low} and {self.high}.")
-        object.__setattr__(self, "low", float(self.low))
-        object.__setattr__(self, "high", float(self.high))
+        low, high = as_float(self.low), as_float(self.high)
+        if not -math.inf < low < high < math.inf:
+            raise InputError(f"A box needs finite low < high, not {self.low!r} and {self.high!r}.")
+        if max(-low, high) > LARGEST:
+            raise InputError(
+                f"The walls of a box must lie within ±{LARGEST:.2g}, not at {low:g} and {high:g}: "
+                "beyond that their squares overflow in float32."
+            )
+        positive("The width of a box", high - low)
+        if np.float32(low) == np.float32(high):
+            raise InputError(f"The walls {low} and {high} are equal in float32. Widen the box.")
+        object.__setattr__(self, "low", low)
+        object.__setattr__(self, "high", high)
 
     def log_density(self, values: jax.Array) -> jax.Array:
         inside = (values >= self.low) & (values <= self.high)
