@@ -1,5 +1,6 @@
 """Progress of long computations, shown on stderr."""
 
+import contextlib
 import contextvars
 import math
 import sys
@@ -10,6 +11,13 @@ SECONDS_BETWEEN_FRAMES = 0.1
 SECONDS_BETWEEN_LINES = 5.0
 
 _outermost: contextvars.ContextVar["Progress | None"] = contextvars.ContextVar("bar", default=None)
+
+
+def notify(line: str) -> None:
+    """Print a line on stderr. If that is closed the line is lost, and the computation goes on."""
+    if sys.stderr is not None:
+        with _ignoring_closed_stream():
+            print(line, file=sys.stderr, flush=True)
 
 
 def format_duration(seconds: float) -> str:
@@ -55,8 +63,9 @@ class Progress:
         self._started = time.monotonic()
         self._origin = self._started, self._completed
         self._warm = False
-        if sys.stderr.isatty():
-            self._bar = _terminal_bar(self._label)
+        with _ignoring_closed_stream():
+            if sys.stderr is not None and sys.stderr.isatty():
+                self._bar = _terminal_bar(self._label)
         self._token = _outermost.set(self)
         self._draw(self._started)
         return self
@@ -68,7 +77,8 @@ class Progress:
         elapsed = format_duration(time.monotonic() - self._started)
         self._show(f"stopped after {elapsed}" if error_type else f"done in {elapsed}")
         if self._bar is not None:
-            self._bar.stop()
+            with _ignoring_closed_stream():
+                self._bar.stop()
         self._token, self._bar, self._next_draw = None, None, math.inf
 
     def update(self, completed: float, total: float | None = None, detail: str = "") -> None:
@@ -91,9 +101,10 @@ class Progress:
             return
         shown = _outermost.get()
         if shown is not None and shown._bar is not None:
-            shown._bar.console.out(line, highlight=False)
+            with _ignoring_closed_stream():
+                shown._bar.console.out(line, highlight=False)
         else:
-            print(line, file=sys.stderr, flush=True)
+            notify(line)
 
     def _draw(self, now: float) -> None:
         on_terminal = self._bar is not None
@@ -111,10 +122,15 @@ class Progress:
         count = "/".join(f"{amount:,.0f}" for amount in amounts if amount is not None)
         status = ", ".join(part for part in (count, *times, self._detail) if part)
         if self._bar is None:
-            print(f"{self._label}: {status}", file=sys.stderr, flush=True)
+            notify(f"{self._label}: {status}")
         else:
             task = self._bar.task_ids[0]
             self._bar.update(task, completed=self._completed, total=self._total, status=status)
+
+
+def _ignoring_closed_stream() -> contextlib.suppress:
+    # A closed pipe or terminal raises an OSError, and a closed file object a ValueError.
+    return contextlib.suppress(OSError, ValueError)
 
 
 def _terminal_bar(label: str) -> Any:
@@ -131,7 +147,7 @@ def _terminal_bar(label: str) -> Any:
         console=console.Console(stderr=True),
         expand=True,
         # Redirected output would land on stderr, and be lost to `command > file`.
-        redirect_stdout=sys.stdout.isatty(),
+        redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),
     )
     bar.add_task(label, total=None, status="")
     bar.start()

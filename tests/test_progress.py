@@ -1,3 +1,4 @@
+import errno
 import io
 import sys
 import types
@@ -63,3 +64,29 @@ def test_a_terminal_gets_a_bar_in_which_text_stays_text(monkeypatch):
         bar.note("[/i] :smile:")
     for text in ("[/red] {x}", "[/b] {y}", "[/i] :smile:", "2/2", "━"):
         assert text in terminal.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["pipe", "terminal", "closed file", "none"])
+def test_a_stream_that_goes_away_does_not_stop_the_work(monkeypatch, capsys, kind):
+    class Stream(io.StringIO):
+        is_gone = False
+
+        def isatty(self):
+            return super().isatty() or kind == "terminal"
+
+        def write(self, text):
+            if self.is_gone:
+                raise OSError(errno.EPIPE if kind == "pipe" else errno.EIO, "gone")
+            return super().write(text)
+
+    stream = Stream()
+    if kind == "closed file":
+        stream.close()
+    monkeypatch.setenv("TERM", "xterm")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", None if kind == "none" else stream)
+        with Progress("fit", 2) as bar:
+            stream.is_gone = True
+            bar.note("a note")
+            bar.update(2)
+    assert not capsys.readouterr().out
