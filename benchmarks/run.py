@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import platform
+import sys
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,9 +17,13 @@ import tyro
 from charts import draw
 from timing import in_new_process
 
+from mfgnn.cli.console import CommonOptions, printed_after_saving, run_command
+from mfgnn.errors import InputError
+from mfgnn.progress import notify
 from mfgnn.report.style import save_figure
 from mfgnn.report.tables import Table
 from mfgnn.storage.atomic import check_target, write_text
+from mfgnn.storage.lock import exclusive
 from mfgnn.storage.summary import write_summary
 from mfgnn.storage.versions import library_versions
 
@@ -29,7 +34,7 @@ _DATA = os.environ.get("MFGNN_DATA")
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class Options(CommonOptions):
     data: str = str(Path(_DATA, "tu", "PROTEINS")) if _DATA else "PROTEINS"
     """A path or a known name."""
     only: tuple[Section, ...] = ("force", "job", "accuracy", "growth")
@@ -57,8 +62,22 @@ def table(name: str, rows: list[dict[str, Any]]) -> Table:
     return Table(title, header, [[row.get(column) for column in header] for row in rows])
 
 
-def main(options: Options) -> None:
-    path = check_target(options.out / "results.json", overwrite=True)
+def earlier_sections(path: Path, setting: dict[str, Any]) -> dict[str, Any]:
+    """The sections that the file holds, if they were measured in this setting."""
+    if not path.exists():
+        return {}
+    try:
+        earlier = json.loads(path.read_bytes())
+        sections = dict(earlier.pop("sections"))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is damaged or foreign. Choose another --out.") from error
+    if earlier != setting:
+        raise InputError(f"{path} is from other data, hardware or versions. Choose another --out.")
+    return sections
+
+
+def measure(options: Options, path: Path) -> dict[str, Any]:
+    """The earlier and the new sections. Each is saved as soon as it is measured."""
     # This process must leave the accelerator's memory to those that measure.
     setting = {
         "format_version": FORMAT_VERSION,
@@ -67,21 +86,27 @@ def main(options: Options) -> None:
         "hardware": in_new_process(hardware),
         "versions": library_versions(),
     }
-    earlier = json.loads(path.read_text()) if path.exists() else {**setting, "sections": {}}
-    sections = earlier.pop("sections")
-    if earlier != setting:
-        raise SystemExit(f"{path} is from other data, hardware or versions. Choose another --out.")
+    sections = earlier_sections(path, setting)
     for name in options.only:
         if options.overwrite or name not in sections:
+            notify(f"Measuring {name}")
             sections[name] = SECTIONS[name].measure(options.data, options.quick)
             write_summary(path, {**setting, "sections": sections}, overwrite=True)
-        table(name, sections[name]).print()
-    text = "\n".join(table(name, rows).to_markdown() for name, rows in sections.items())
-    write_text(options.out / "results.md", text, overwrite=True)
-    if figure := draw(sections):
-        save_figure(figure, options.out / "figure", overwrite=True)
+    return sections
+
+
+def main(options: Options) -> None:
+    path = check_target(options.out / "results.json", overwrite=True)
+    with exclusive(options.out, is_folder=True):
+        sections = measure(options, path)
+        tables = {name: table(name, rows) for name, rows in sections.items()}
+        with printed_after_saving([tables[name] for name in options.only]):
+            text = "\n".join(each.to_markdown() for each in tables.values())
+            write_text(options.out / "results.md", text, overwrite=True)
+            if figure := draw(sections):
+                save_figure(figure, options.out / "figure", overwrite=True)
     print(f"Results are in {options.out}")
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Options, description=__doc__))
+    sys.exit(run_command(lambda: tyro.cli(Options, description=__doc__), main))

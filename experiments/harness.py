@@ -9,6 +9,8 @@ from pathlib import Path
 import tyro
 from matplotlib.figure import Figure
 
+from mfgnn.cli.console import INTERRUPTED, CommonOptions, printed_after_saving, run_command
+from mfgnn.progress import notify
 from mfgnn.report.style import save_figure
 from mfgnn.report.tables import Table
 from mfgnn.storage.atomic import write_text
@@ -21,7 +23,7 @@ def default_data() -> str:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(CommonOptions):
     """The flags of an experiment."""
 
     quick: bool = False
@@ -39,26 +41,25 @@ class Options:
 def report(
     folder: Path, tables: Mapping[str, Table], findings: Iterable[object], figure: Figure
 ) -> None:
-    """Print the tables and the findings (rates, or lines of text), and save them with the figure.
+    """Save the tables, the findings (rates, or lines of text) and the figure, and then print.
 
     All of these are derived from the sweeps in the folder, so a second run replaces them.
     """
-    for name, table in tables.items():
-        table.print()
-        for suffix in ("csv", "md"):
-            table.save(folder / f"{name}.{suffix}", overwrite=True)
     text = "".join(f"{finding}\n" for finding in findings)
-    write_text(folder / "findings.txt", text, overwrite=True)
-    save_figure(figure, folder / "figure", overwrite=True)
-    print(f"{text}Results are in {folder}")
+    with printed_after_saving(list(tables.values()), text):
+        for name, table in tables.items():
+            for suffix in ("csv", "md"):
+                table.save(folder / f"{name}.{suffix}", overwrite=True)
+        write_text(folder / "findings.txt", text, overwrite=True)
+        save_figure(figure, folder / "figure", overwrite=True)
+    print(f"Results are in {folder}")
 
 
 def run(main: Callable[[Options], object]) -> None:
     """Call a script's ``main`` with the flags of the command line."""
-    try:
-        main(tyro.cli(Options, description=sys.modules[main.__module__].__doc__))
-    except ValueError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        print("Stopped. Run the same command to resume.", file=sys.stderr)
-        sys.exit(130)
+    description = sys.modules[main.__module__].__doc__
+    status = run_command(lambda: tyro.cli(Options, description=description), main)
+    if status == INTERRUPTED:
+        notify("Run the same command to resume.")
+    if status:
+        sys.exit(status)

@@ -1,28 +1,52 @@
+import io
 import sys
 from pathlib import Path
 
 import pytest
 
 from experiments.harness import Options, report, run
+from mfgnn.errors import InputError
 from mfgnn.report.style import new_figure
 from mfgnn.report.tables import Table
 
 
-def test_flags_and_defaults(monkeypatch):
+def test_flags_and_defaults(monkeypatch, capsys):
     seen = []
 
     def main(options):
         seen.append((options.data, options.folder("name")))
-        raise ValueError("one line")
+        raise InputError("one line")
 
     monkeypatch.setenv("MFGNN_DATA", "sets")
     monkeypatch.setattr(sys, "argv", ["name.py", "--quick"])
-    with pytest.raises(SystemExit, match="error: one line"):
+    with pytest.raises(SystemExit, match="2"):
         run(main)
+    assert capsys.readouterr().err == "error: one line\n"
     assert seen == [(str(Path("sets/tu/PROTEINS")), Path("results/name-quick"))]
     monkeypatch.delenv("MFGNN_DATA")
     assert Options().data == "PROTEINS"
     assert Options(out=Path("here")).folder("name") == Path("here")
+
+
+def test_a_bug_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["name.py"])
+    with pytest.raises(ValueError, match="invalid literal"):
+        run(lambda options: int(options.data))
+
+
+def test_a_closed_pipe_loses_no_file(tmp_path, monkeypatch):
+    class ClosedPipe(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    def main(options):
+        report(tmp_path, {"gaps": Table("Gaps", ["α"], [[7]])}, ["it falls"], new_figure()[0])
+
+    monkeypatch.setattr(sys, "argv", ["name.py"])
+    monkeypatch.setattr(sys, "stdout", ClosedPipe())
+    with pytest.raises(SystemExit, match="141"):
+        run(main)
+    assert len(list(tmp_path.iterdir())) == 5
 
 
 def test_report_prints_and_saves(tmp_path, capsys):

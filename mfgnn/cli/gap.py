@@ -5,6 +5,7 @@ import dataclasses
 import mfgnn as mf
 from mfgnn.arguments import choose, count
 from mfgnn.cli.options import ProblemOptions
+from mfgnn.storage.atomic import encode
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,12 +30,15 @@ class Gap(ProblemOptions):
     """How the filter enters the bounds under a box prior: pooled, filter_norm or degree_ratio."""
 
     def execute(self) -> None:
+        with self.reserve_output("gap.csv", "gap.png"):
+            self._measure()
+
+    def _measure(self) -> None:
         from mfgnn.generalization.survey import survey
         from mfgnn.report.gap_figure import gap_figure
         from mfgnn.report.gap_table import gap_table
-        from mfgnn.report.style import save_figure
+        from mfgnn.report.style import render_figure
 
-        self.check_output("summary.json", "gap.csv", "gap.png")
         learner, (key,) = self._learner(), self.keys(1)
         data = self.load()
         results = survey(
@@ -50,13 +54,12 @@ class Gap(ProblemOptions):
         )
         title = f"{data.name}: n = {results.n:,}, α = {self.alpha:g}, {type(learner).__name__}"
         table = gap_table(results, title)
-        table.print()
-        if self.out is not None:
+
+        def files() -> dict[str, bytes]:
             figure = gap_figure(results, title)
-            table.save(self.out / "gap.csv", overwrite=self.overwrite)
-            save_figure(figure, self.out / "gap", ("png",), overwrite=self.overwrite)
-            self.write_summary(data, results.summary())
-            print(f"Results are in {self.out}")
+            return {"gap.csv": encode(table.to_csv()), "gap.png": render_figure(figure, "png")}
+
+        self.report(table, data, results.summary(), files)
 
     def _learner(self) -> "mf.Exact | mf.Langevin":
         steps = None if self.steps is None else count("--steps", self.steps)

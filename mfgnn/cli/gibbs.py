@@ -19,6 +19,8 @@ class Gibbs(ProblemOptions):
     """The folder for the numbers and the figure."""
     particles: int = 2048
     """The width h."""
+    replicas: int | None = None
+    """Independent clouds of that width. Each is measured on its own."""
     steps: int = 2000
     """The length of the run, which starts from the prior."""
     step_size: float | None = None
@@ -33,15 +35,20 @@ class Gibbs(ProblemOptions):
     """How many CPU devices to use; by default one for each core."""
 
     def execute(self) -> None:
+        with self.reserve_output("report.png"):
+            self._measure()
+
+    def _measure(self) -> None:
         from mfgnn.report.gibbs_figure import gibbs_figure
         from mfgnn.report.gibbs_table import gibbs_table
-        from mfgnn.report.style import save_figure
+        from mfgnn.report.style import render_figure
         from mfgnn.studies.equilibration import equilibrate
 
-        self.check_output("summary.json", "report.png")
         integrator = getattr(mf, INTEGRATORS[choose("integrator", self.integrator, INTEGRATORS)])
         count("--particles", self.particles, least=2)
         count("--steps", self.steps)
+        if self.replicas is not None:
+            count("--replicas", self.replicas)
         if self.step_size is not None:
             positive("--step-size", self.step_size)
         mesh = mf.use_cpu_cores(self.devices)
@@ -63,15 +70,18 @@ class Gibbs(ProblemOptions):
                 exact,
                 key=run_key,
                 num_particles=self.particles,
+                num_replicas=self.replicas,
                 num_steps=self.steps,
                 step_size=self.step_size,
                 integrator=integrator(),
                 mesh=mesh,
                 progress=not self.quiet,
             )
-        gibbs_table(exact, study.run, study.distances).print()
-        measured = study.run.measure, study.times, study.traces, study.distances
-        figure = gibbs_figure(problem, exact, *measured, key=figure_key)
-        save_figure(figure, self.out / "report", ("png",), overwrite=self.overwrite)
-        self.write_summary(data, study.summary(exact))
-        print(f"Results are in {self.out}")
+
+        def files() -> dict[str, bytes]:
+            measured = study.run.measure, study.times, study.traces, study.distances
+            figure = gibbs_figure(problem, exact, *measured, key=figure_key)
+            return {"report.png": render_figure(figure, "png")}
+
+        table = gibbs_table(exact, study.run, study.distances)
+        self.report(table, data, study.summary(exact), files)

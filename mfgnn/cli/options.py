@@ -1,6 +1,8 @@
 """The flags that several commands share. JAX is imported only once a command runs."""
 
+import contextlib
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,19 +10,21 @@ import tyro
 
 import mfgnn as mf
 from mfgnn.arguments import choose, count, positive
+from mfgnn.cli import results
+from mfgnn.cli.console import CommonOptions, printed_after_saving
 from mfgnn.errors import InputError
-from mfgnn.storage.atomic import check_target
-from mfgnn.storage.summary import write_summary
 from mfgnn.storage.versions import library_versions
 
 if TYPE_CHECKING:
     import jax
 
+    from mfgnn.report.tables import Table
+
 SUMMARY_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DataOptions:
+class DataOptions(CommonOptions):
     """Which graphs to read, and which model to embed them with."""
 
     data: tyro.conf.Positional[str] = "learnable"
@@ -95,8 +99,8 @@ class ProblemOptions(DataOptions):
         bound: Any = None if self.output_bound.lower() == "none" else _number(self.output_bound)
         model = self.network(readout=self.readout, output_bound=bound, activation=self.activation)
         scale = positive("--prior-scale", self.prior_scale)
-        priors = {"gaussian": mf.Gaussian(scale), "uniform": mf.Uniform(-scale, scale)}
-        prior = priors[choose("prior", self.prior, priors)]
+        is_box = choose("prior", self.prior, ("gaussian", "uniform")) == "uniform"
+        prior = mf.Uniform(-scale, scale) if is_box else mf.Gaussian(scale)
         return mf.Problem(data, model, self.alpha, prior=prior, loss=self.loss)
 
     def keys(self, number: int) -> "jax.Array":
@@ -107,30 +111,35 @@ class ProblemOptions(DataOptions):
             raise InputError(f"--seed must be below 2^32, not {self.seed}.")
         return jax.random.split(jax.random.key(self.seed), number)
 
-    def check_output(self, *names: str) -> None:
-        """Refuses, before any work is done, to replace files in ``--out``."""
+    def reserve_output(self, *names: str) -> contextlib.AbstractContextManager[None]:
+        """Locks ``--out``, and refuses to replace its summary or these files unasked."""
         if self.out is None:
-            return
-        for path in (self.out.expanduser() / name for name in names):
-            if path.is_file() and not self.overwrite:
-                raise InputError(
-                    f"{path} already exists. Choose another --out, or add --overwrite."
-                )
-            check_target(path, overwrite=True)
+            return contextlib.nullcontext()
+        return results.reserve(self.out.expanduser(), names, overwrite=self.overwrite)
 
-    def write_summary(self, data: "mf.GraphDataset", results: dict[str, Any]) -> None:
-        """Writes ``summary.json``: the results, and all that is needed to repeat them."""
-        assert self.out is not None
-        summary = {
-            "format_version": SUMMARY_VERSION,
-            "command": type(self).__name__.lower(),
-            **results,
-            "seed": self.seed,
-            "settings": dataclasses.asdict(self),
-            "data": {"name": data.name, "graphs": len(data), "sha256": data.fingerprint()},
-            "versions": library_versions(),
-        }
-        write_summary(self.out / "summary.json", summary, overwrite=self.overwrite)
+    def report(
+        self,
+        table: "Table",
+        data: "mf.GraphDataset",
+        numbers: dict[str, Any],
+        render_files: Callable[[], dict[str, bytes]],
+    ) -> None:
+        """Saves the files, and the numbers with all that repeats them. Then prints the table."""
+        if self.out is None:
+            table.print()
+            return
+        with printed_after_saving([table]):
+            summary = {
+                "format_version": SUMMARY_VERSION,
+                "command": type(self).__name__.lower(),
+                **numbers,
+                "seed": self.seed,
+                "settings": dataclasses.asdict(self),
+                "data": {"name": data.name, "graphs": len(data), "sha256": data.fingerprint()},
+                "versions": library_versions(),
+            }
+            results.save(self.out.expanduser(), render_files(), summary, overwrite=self.overwrite)
+        print(f"Results are in {self.out}")
 
 
 def _number(text: str) -> float:

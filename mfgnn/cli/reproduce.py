@@ -1,18 +1,21 @@
 """``mfgnn reproduce``."""
 
 import dataclasses
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mfgnn.cli.console import CommonOptions
 from mfgnn.errors import InputError
+from mfgnn.progress import notify
+from mfgnn.storage.atomic import check_target
+from mfgnn.storage.lock import exclusive
 
 if TYPE_CHECKING:
     from mfgnn.studies.reproduction import Grid
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reproduce:
+class Reproduce(CommonOptions):
     """Run the paper's experiment: the generalization gap against the width.
 
     By default, the figure of the authors' slides: GCN and MPGNN, mean readout, train fraction 0.7,
@@ -45,10 +48,17 @@ class Reproduce:
 
         out = self.out.expanduser()
         if not self.redraw:
-            self._train(self._grid(), out)
-        elif self != Reproduce(redraw=True, out=self.out, quiet=self.quiet):
+            check_target(out / "sweep.json", overwrite=True)
+            with exclusive(out, is_folder=True):
+                self._train(self._grid(), out)
+                tables = reproduction.report(out)
+        elif self == Reproduce(
+            redraw=True, out=self.out, quiet=self.quiet, traceback=self.traceback
+        ):
+            # Without the lock, so that it can show how far a running command has come.
+            tables = reproduction.report(out)
+        else:
             raise InputError("--redraw draws all that the folder holds. Give it only --out.")
-        tables = reproduction.report(out)
         if not self.quiet:
             for table in tables:
                 table.print()
@@ -76,11 +86,11 @@ class Reproduce:
         if "PROTEINS" in grid.datasets:
             try:
                 proteins = load_proteins(self.proteins or "PROTEINS")
-            except ValueError as error:
+            except InputError as error:
                 synthetic = [name for name in grid.datasets if name != "PROTEINS"]
                 if self.proteins or not synthetic:
                     raise
                 hint = "Going on with the synthetic sets; --proteins PATH adds PROTEINS later."
-                print(error, hint, sep="\n", file=sys.stderr)
+                notify(f"{error}\n{hint}")
                 grid = dataclasses.replace(grid, datasets=synthetic)
         train(grid, out, proteins=proteins, mesh=mesh, progress=not self.quiet)

@@ -3,12 +3,15 @@
 import dataclasses
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mfgnn as mf
 from mfgnn.arguments import choose, count
 from mfgnn.cli.options import ProblemOptions
 from mfgnn.errors import InputError
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
 
 # The table needs exact predictions of the time average, whose cost grows with its size.
 AVERAGED_PARTICLES = 2**17
@@ -26,6 +29,8 @@ class Run(ProblemOptions):
 
     particles: int = 4096
     """The width h."""
+    replicas: int | None = None
+    """Independent clouds of that width. R-hat compares them, and the scores pool them."""
     train_fraction: float = 0.7
     """The share of the graphs to train on; the rest are held out."""
     test: str | None = None
@@ -52,17 +57,25 @@ class Run(ProblemOptions):
     """Share the particles with the other processes of a Slurm, MPI or TPU job."""
 
     def execute(self) -> None:
+        from mfgnn.cli.processes import join_job, on_first_process
+
+        count("--particles", self.particles)
+        if self.replicas is not None:
+            count("--replicas", self.replicas)
+        if self.distributed:
+            join_job()
+        mesh = mf.use_cpu_cores(self.devices)
+        with on_first_process(self.reserve_output("report.png")):
+            self._train(mesh)
+
+    def _train(self, mesh: "Mesh") -> None:
         import jax
 
+        from mfgnn.cli.processes import leave_job
         from mfgnn.report.run_figure import run_figure
         from mfgnn.report.run_table import assess, run_table
-        from mfgnn.report.style import save_figure
+        from mfgnn.report.style import render_figure
 
-        self.check_output("summary.json", "report.png")
-        count("--particles", self.particles)
-        if self.distributed:
-            jax.distributed.initialize()
-        mesh = mf.use_cpu_cores(self.devices)
         split_key, run_key = self.keys(2)
         data = self.load()
         train, test = self._split(data, split_key)
@@ -71,17 +84,18 @@ class Run(ProblemOptions):
         # The table says whether the run converged.
         with warnings.catch_warnings(action="ignore", category=mf.ConvergenceWarning):
             run = mf.simulate(problem, key=run_key, mesh=mesh, **self._dynamics())
+        if self.distributed:
+            leave_job()
         if run.status == "diverged":
             raise InputError(run.message)
         if jax.process_index() > 0:
             return
         assessment = assess(problem, run, test)
-        run_table(problem, run, assessment).print()
-        if self.out is not None:
-            figure = run_figure(problem, run, assessment)
-            save_figure(figure, self.out / "report", ("png",), overwrite=self.overwrite)
-            self.write_summary(data, assessment.summary(run))
-            print(f"Results are in {self.out}")
+
+        def files() -> dict[str, bytes]:
+            return {"report.png": render_figure(run_figure(problem, run, assessment), "png")}
+
+        self.report(run_table(problem, run, assessment), data, assessment.summary(run), files)
 
     def _split(
         self, data: "mf.GraphDataset", key: Any
@@ -105,6 +119,7 @@ class Run(ProblemOptions):
         integrator = INTEGRATORS[choose("integrator", self.integrator, INTEGRATORS)]
         return {
             "num_particles": self.particles,
+            "num_replicas": self.replicas,
             "num_steps": self.steps,
             "max_steps": self.max_steps,
             "step_size": self.step_size,

@@ -17,6 +17,7 @@ from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
 from mfgnn.report.gibbs_table import LABELS
+from mfgnn.report.run_table import cloud_size
 from mfgnn.report.style import COLORS, GREY, axes_or_new, new_figure, plain
 
 _SAMPLES, _BINS, _MOST_DOTS = 2**14, 64, 2048
@@ -79,7 +80,10 @@ def plot_distance(
     if times.ndim != 1 or values.shape[-1:] != times.shape:
         raise InputError(f"values needs one entry a time: {times.shape}, not {values.shape}.")
     ax = axes_or_new(ax)
-    ax.plot(times, values.T, color=COLORS[0], marker="o", markersize=3, linewidth=1.3)
+    if values.ndim > 1:
+        ax.plot(times, values.T, color=COLORS[0], linewidth=0.8, alpha=0.6)
+    else:
+        ax.plot(times, values, color=COLORS[0], marker="o", markersize=3, linewidth=1.3)
     reach = ALLOWED_SPREADS * floor.spread
     ax.axhline(floor.floor, color=GREY, linestyle="--", linewidth=1, label="exact samples")
     # The objective gap is an estimate, and can be negative.
@@ -110,7 +114,8 @@ def gibbs_figure(
     plot_density(cloud, exact, key=key, ax=axes[0, 0])
     axes[0, 0].set_title("last cloud over the exact density", fontsize=10)
     axes[1, 0].axline((exact.predictions.mean(),) * 2, slope=1, color=GREY, linewidth=0.8)
-    axes[1, 0].scatter(exact.predictions, problem.predict(cloud), s=4, color=COLORS[1])
+    pairs = np.broadcast_arrays(exact.predictions, problem.predict(cloud))
+    axes[1, 0].scatter(*pairs, s=4, color=COLORS[1])
     axes[1, 0].set(xlabel="exact prediction", ylabel="prediction of the last cloud")
     for ax, (name, values) in zip(axes[:, 1:].flat, traces.items(), strict=True):
         plot_distance(times, values, distances[name], label=LABELS[name], ax=ax)
@@ -119,5 +124,5 @@ def gibbs_figure(
     axes[1, 2].set_title("distances that do not", fontsize=10)
     name = problem.data.name or f"{len(problem.data)} graphs"
     model = f"{type(problem.model).__name__} {exact.measure.model.filter}"
-    figure.suptitle(plain(f"{name}, {model}, α = {exact.alpha:g}, h = {cloud.num_particles:,}"))
+    figure.suptitle(plain(f"{name}, {model}, α = {exact.alpha:g}, {cloud_size(cloud)}"))
     return figure

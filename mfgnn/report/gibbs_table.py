@@ -22,10 +22,12 @@ LABELS = {
 
 def gibbs_table(exact: GibbsSolution, run: Run, distances: Mapping[str, Distance]) -> Table:
     """Each distance of the last cloud beside its floor, and the state of the solver and the run."""
+    replicas = run.measure.num_replicas
+    statistics = {"mean": np.mean, "largest": np.max} if replicas else {"last cloud": np.mean}
     rows = [
         [
             LABELS[name],
-            distance.value,
+            *(statistic(distance.value) for statistic in statistics.values()),
             Estimate(distance.floor, distance.spread),
             _verdict(distance),
         ]
@@ -37,11 +39,15 @@ def gibbs_table(exact: GibbsSolution, run: Run, distances: Mapping[str, Distance
         + exact.message,
         f"Langevin: {run.message}",
     ]
-    header = ["distance", "last cloud", "floor", "verdict"]
+    if replicas:
+        notes.insert(
+            0, f"Over the last clouds of {replicas:,} replicas. The verdict is on the mean."
+        )
+    header = ["distance", *statistics, "floor", "verdict"]
     return Table("Distance from the Gibbs measure", header, rows, notes)
 
 
 def _verdict(distance: Distance) -> str:
-    if np.isnan(distance.value + distance.floor):
+    if np.isnan(distance.value + distance.floor).any():
         return "not resolved"
     return "at the floor" if distance.at_floor else "above the floor"

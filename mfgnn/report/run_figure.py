@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from mfgnn.dynamics.run import Run
 from mfgnn.measure.problem import Problem
 from mfgnn.report.run_plots import draw_margins, plot_cloud, plot_history
-from mfgnn.report.run_table import Assessment
+from mfgnn.report.run_table import Assessment, run_title
 from mfgnn.report.style import new_figure, plain
 
 
@@ -17,8 +17,5 @@ def run_figure(problem: Problem, run: Run, assessment: Assessment) -> Figure:
     parts = {"train": assessment.train, "test": assessment.test}
     pairs = {name: (scores.predictions, scores.labels) for name, scores in parts.items()}
     draw_margins(margins, pairs, binary=len(problem.data.classes or ()) == 2)
-    figure.suptitle(
-        f"{plain(problem.data.name)}: {type(problem.model).__name__}, α = {problem.alpha:g}, "
-        f"{run.measure.num_particles:,} particles, {run.status}"
-    )
+    figure.suptitle(plain(f"{run_title(problem, run)}, {run.status}"))
     return figure

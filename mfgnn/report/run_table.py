@@ -11,6 +11,7 @@ from mfgnn.estimate import Estimate
 from mfgnn.generalization import bounds, gap
 from mfgnn.generalization.bounding.bound import Bound
 from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
 from mfgnn.report.tables import Table
 
@@ -24,6 +25,8 @@ class Scores(NamedTuple):
     accuracy: float
     majority: float
     """The accuracy of always naming the training set's larger class."""
+    replica_risks: list[float] | None
+    """The risk of each replica's own time average. The other fields are of all replicas pooled."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Assessment:
         """The results for ``summary.json``."""
         scores = {
             f"{name}_{field}": getattr(getattr(self, name), field)
-            for field in ("risk", "accuracy", "majority")
+            for field in ("risk", "accuracy", "majority", "replica_risks")
             for name in ("train", "test")
         }
         course = ("converged", "status", "message", "num_steps", "step_size", "burn_in", "r_hat")
@@ -60,23 +63,24 @@ class Assessment:
 
 
 def assess(problem: Problem, run: Run, test: GraphDataset) -> Assessment:
-    """Scores the run's time average."""
-    train = problem.data
+    """Scores the run's time average, pooled over its replicas."""
+    train, pooled = problem.data, run.averaged.pooled()
     binary = len(train.classes or ()) == 2
     larger = 1 if train.labels.sum() > 0 else -1
 
     def score(data: GraphDataset) -> Scores:
-        predictions = np.asarray(problem.predict(run.averaged, data))
-        labels = problem.labels_of(data)
+        predictions, labels = np.asarray(problem.predict(pooled, data)), problem.labels_of(data)
         hits = np.mean((predictions > 0) == (labels > 0)), np.mean(labels == larger)
         risk = float(problem.loss(predictions, labels).mean())
-        return Scores(predictions, labels, risk, *(hits if binary else (math.nan,) * 2))
+        accuracy, majority = hits if binary else (math.nan, math.nan)
+        each = problem.risk(run.averaged, data).tolist() if run.averaged.num_replicas else None
+        return Scores(predictions, labels, risk, accuracy, majority, each)
 
     return Assessment(
         score(train),
         score(test),
-        gap.holdout(problem, run.averaged, test),
-        gap.linear_response(problem, run.averaged),
+        gap.holdout(problem, pooled, test),
+        gap.linear_response(problem, pooled),
         bounds.functional_derivative(problem),
     )
 
@@ -88,6 +92,8 @@ def run_table(problem: Problem, run: Run, assessment: Assessment) -> Table:
         ("graphs", f"{len(train.labels):,}", f"{len(test.labels):,}"),
         ("risk", f"{train.risk:.4f}", f"{test.risk:.4f}"),
     ]
+    if train.replica_risks and test.replica_risks:
+        rows.append(("risk of one replica", _span(train.replica_risks), _span(test.replica_risks)))
     if not math.isnan(train.accuracy):
         rows += [
             ("accuracy", f"{train.accuracy:.1%}", f"{test.accuracy:.1%}"),
@@ -102,11 +108,23 @@ def run_table(problem: Problem, run: Run, assessment: Assessment) -> Table:
     notes = [run.message, f"Kernel: {run.kernel}.", *filter(None, [bound.reason])]
     if assessment.only_majority:
         notes.append(f"The model does no better than naming the majority class. {_remedy(problem)}")
-    title = (
-        f"{problem.data.name}: {type(problem.model).__name__}, α = {problem.alpha:g}, "
-        f"{run.measure.num_particles:,} particles"
-    )
-    return Table(title, ("", "train", "test"), rows, notes)
+    return Table(run_title(problem, run), ("", "train", "test"), rows, notes)
+
+
+def run_title(problem: Problem, run: Run) -> str:
+    """The data, the model, α and the size of a run."""
+    model, size = type(problem.model).__name__, cloud_size(run.measure)
+    return f"{problem.data.name}: {model}, α = {problem.alpha:g}, {size}"
+
+
+def cloud_size(cloud: ParticleCloud) -> str:
+    """Such as ``4 replicas of 1,024 particles``."""
+    replicas = f"{cloud.num_replicas:,} replicas of " if (cloud.num_replicas or 1) > 1 else ""
+    return f"{replicas}{cloud.num_particles:,} particles"
+
+
+def _span(values: list[float]) -> str:
+    return f"{min(values):.4f} to {max(values):.4f}"
 
 
 def _remedy(problem: Problem) -> str:

@@ -1,5 +1,6 @@
 """What all figures share: colours, markers, layout and saving."""
 
+import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mfgnn.storage.atomic import atomic_write, check_target
+from mfgnn.storage.atomic import check_target, encode, write_bytes
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -62,7 +63,7 @@ def axes_or_new(ax: Axes | None) -> Axes:
 
 def plain(text: object) -> str:
     """``text`` as a label that is drawn as it is written, not read as mathtext."""
-    escaped = str(text).replace("$", r"\$")
+    escaped = encode(str(text)).decode().replace("$", r"\$")
     # A legend leaves out labels that start with an underscore.
     return f" {escaped}" if escaped.startswith("_") else escaped
 
@@ -78,12 +79,18 @@ def save_figure(
     paths = [Path(f"{os.fspath(path_stem)}.{suffix}") for suffix in formats]
     for path in paths:
         check_target(path, overwrite=overwrite)
+    for path, suffix in zip(paths, formats, strict=True):
+        write_bytes(path, render_figure(figure, suffix), overwrite=overwrite)
+    return paths
+
+
+def render_figure(figure: Figure, file_format: str) -> bytes:
+    """The content of the figure's file in a format such as ``"png"``."""
+    content = io.BytesIO()
     # Journals refuse the Type 3 fonts that matplotlib embeds by default.
     with matplotlib.rc_context({"pdf.fonttype": 42}):
-        for path in paths:
-            with atomic_write(path, overwrite=overwrite) as temporary:
-                figure.savefig(temporary, dpi=200)
-    return paths
+        figure.savefig(content, format=file_format, dpi=200)
+    return content.getvalue()
 
 
 def _apply_style(ax: Axes) -> None:

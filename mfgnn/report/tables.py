@@ -105,7 +105,7 @@ class Table:
 
     def print(self) -> None:
         """Print to stdout. Columns that do not fit the terminal continue in a block below."""
-        console = rich.console.Console(highlight=False)
+        console = _Console(highlight=False)
         cells = self._cells(one_line)
         widths = [max(map(cell_len, column)) + 2 for column in zip(*cells, strict=True)]
         # A pipe has no width, and whole rows suit grep.
@@ -179,6 +179,12 @@ class Table:
             for_text if all(isinstance(row[index], str) for row in self.rows) else for_numbers
             for index in range(len(self.header))
         ]
+
+
+class _Console(rich.console.Console):
+    def on_broken_pipe(self) -> None:
+        """Raises as ``print`` does; rich itself would end the program."""
+        raise BrokenPipeError
 
 
 def _mean(terms: np.ndarray, spread: str) -> Estimate | float | None:

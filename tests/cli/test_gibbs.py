@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import matplotlib.image
+import numpy as np
 import pytest
 
 import mfgnn as mf
@@ -38,10 +39,24 @@ def test_a_run_falls_from_the_prior_to_the_floors(triangles, tmp_path):
     assert matplotlib.image.imread(out / "report.png").std() > 0.05
 
 
+def test_each_replica_is_measured_on_its_own(triangles, tmp_path):
+    done = command(triangles, "--out", tmp_path, "--particles", 64, "--steps", 30, "--replicas", 3)
+    assert done.returncode == 0, done.stderr
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    for name, distance in summary["distances"].items():
+        traces = np.array(summary["over_time_by_replica"][name])
+        assert traces.shape == (3, len(summary["over_time"]["time"]))
+        assert len(set(traces[:, -1])) == 3
+        np.testing.assert_allclose(summary["over_time"][name], traces.mean(axis=0))
+        assert distance["value"] == pytest.approx(traces[:, -1].mean())
+        assert f"{traces[:, -1].max():.4g}" in done.stdout
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--particles", "1"], "--particles"),
+        (["--replicas", "0"], "--replicas"),
         (["--steps", "0"], "--steps"),
         (["--step-size", "-1"], "--step-size"),
         (["--integrator", "baob"], "baoab"),

@@ -1,5 +1,6 @@
 """`mfgnn run` and `mfgnn info`, from the flags to the files."""
 
+import io
 import json
 import signal
 import subprocess
@@ -10,7 +11,9 @@ import numpy as np
 import pytest
 
 import mfgnn as mf
+from mfgnn.cli import results
 from mfgnn.cli.main import main
+from mfgnn.storage.lock import exclusive
 
 SMALL = ["--particles", "64", "--quiet"]
 
@@ -64,6 +67,51 @@ def test_the_summary_is_what_the_library_gives_and_is_not_overwritten(paths, tmp
     assert json.loads((out / "summary.json").read_text())["train_risk"] > train_risk
 
 
+def test_replicas_are_scored_pooled_and_one_by_one(paths, tmp_path, capsys):
+    flags = ["--filter", "rw", "--steps", "50", "--replicas", "3", "--out", str(tmp_path)]
+    assert main(["run", paths, *SMALL, *flags]) == 0
+    table, summary = capsys.readouterr().out, json.loads((tmp_path / "summary.json").read_text())
+    run = mf.restore(tmp_path / "run.npz")
+    parts = mf.load(paths).split(0.7, key=jax.random.split(jax.random.key(0))[0])
+    for name, data in zip(("train", "test"), parts, strict=True):
+        margins = np.asarray(run.averaged.predict(data)) * data.labels
+        each, pooled = np.log1p(np.exp(-margins)).mean(1), np.log1p(np.exp(-margins.mean(0))).mean()
+        assert len(set(each)) == 3
+        np.testing.assert_allclose(summary[f"{name}_replica_risks"], each, atol=1e-6)
+        assert summary[f"{name}_risk"] == pytest.approx(pooled, abs=1e-6)
+        assert "{:.4f} to {:.4f}".format(*sorted(summary[f"{name}_replica_risks"])[::2]) in table
+    assert summary["gap"] == pytest.approx(summary["test_risk"] - summary["train_risk"], abs=1e-6)
+    assert "3 replicas of 64 particles" in table
+
+
+def test_a_closed_pipe_and_a_stop_before_the_summary_lose_nothing(paths, tmp_path, monkeypatch):
+    class ClosedPipe(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    command = ["run", paths, "--particles", "64", "--filter", "rw", "--steps", "50"]
+    command += ["--out", str(out := tmp_path / "out")]
+    monkeypatch.setattr(sys, "stdout", ClosedPipe())
+    monkeypatch.setattr(sys, "stderr", ClosedPipe())
+    with monkeypatch.context() as patch:
+        patch.setattr(results.shutil, "move", interrupt)
+        assert main(command) == 130
+    assert (out / "report.png").exists() and not (out / "summary.json").exists()
+    assert main(command) == 141
+    assert {path.name for path in out.iterdir()} == {"report.png", "run.npz", "summary.json"}
+
+
+@pytest.mark.parametrize("command", ["run", "gibbs", "gap", "reproduce"])
+def test_a_folder_that_is_in_use_is_refused(command, paths, tmp_path, capsys):
+    source = "--quick" if command == "reproduce" else paths
+    with exclusive(out := tmp_path / "out", is_folder=True):
+        assert main([command, source, "--out", str(out)]) == 2
+    assert "out is in use by another run" in capsys.readouterr().err and not out.exists()
+
+
 def test_the_table_says_when_nothing_was_learnt_or_the_cap_was_hit(tmp_path, capsys):
     data = write_paths(tmp_path / "same.txt", [0, 0, 0, 1] * 5, informative=False)
     assert main(["run", data, *SMALL, "--filter", "rw", "--max-steps", "50"]) == 0
@@ -83,6 +131,12 @@ def test_the_table_says_when_nothing_was_learnt_or_the_cap_was_hit(tmp_path, cap
         (["{paths}", "--test", "{folder}/tags.txt"], "node label"),
         (["{paths}", "--alpha", "0"], "alpha must be a positive"),
         (["{paths}", "--alpha", "inf"], "alpha must be a positive"),
+        (["{paths}", "--prior-scale", "1e200"], "--prior-scale must lie between"),
+        (["{paths}", "--prior-scale", "1e-30", "--prior", "uniform"], "must lie between"),
+        (["{paths}", "--alpha", "1e39"], "alpha must lie between"),
+        (["{paths}", "--output-bound", "1e-50"], "output_bound must lie between"),
+        (["{paths}", "--step-size", "1e200"], "step_size must lie between"),
+        (["{paths}", "--replicas", "0"], "--replicas must be"),
         (["{paths}", "--particles", "0"], "--particles must be"),
         (["{paths}", "--particles", "1000000000000"], "GB"),
         (["{paths}", "--model", "gnc"], "Did you mean 'gcn'"),
@@ -128,8 +182,9 @@ def test_sigterm_saves_and_the_same_command_resumes(paths, tmp_path):
 
 
 @pytest.mark.parametrize("words", [["--help"], ["run", "--help"], ["--version"]])
-def test_help_does_not_import_jax(words):
+def test_help_does_not_import_jax_and_needs_no_unicode_locale(words, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
     command = [sys.executable, "-X", "importtime", "-m", "mfgnn", *words]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", check=True)
     assert "mfgnn" in result.stdout
     assert not {"jax", "matplotlib"} & set(result.stderr.split())
