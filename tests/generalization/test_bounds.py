@@ -109,13 +109,18 @@ def test_an_unbounded_neuron_gets_infinity_and_the_reason(problem, model, advice
         bounds.rademacher_kl(problem, 1.0),
         bounds.kl_upper(problem, pairs()),
     ):
-        assert bound.value == math.inf and advice in bound.reason
+        assert (bound.value, bound.status) == (
+            math.inf,
+            "not applicable",
+        ) and advice in bound.reason
         assert bound.failed == ("bounded loss", "bounded neuron")
     assert bounds.kl_lower(problem, pairs()).value == pytest.approx(0.025)
 
 
 def test_a_users_neuron_is_taken_at_its_stated_bound(problem):
-    neuron = mf.Neuron(lambda w, graphs: w * graphs.n_node, lambda key, _: jnp.zeros(()), bound=1)
+    neuron = mf.Neuron(
+        lambda w, graphs: jnp.tanh(w * graphs.n_node), lambda key, _: jnp.zeros(()), bound=1
+    )
     own = problem.replace(model=neuron)
     assert bounds.rademacher(own).value == bounds.rademacher(problem).value
     with pytest.raises(ValueError, match="needs a GCN or an MPGNN, not Neuron"):
@@ -138,7 +143,7 @@ def test_constants_of_other_losses(problem, loss, highest, steepest, convex):
     assert (known.loss_bound, known.slope_bound) == pytest.approx((highest, steepest))
     assert known.from_sample == ("labels",)
     assert known.failed == (() if convex else ("convex loss",))
-    assert math.isfinite(theorem.value) == convex == ("convex" not in theorem.reason)
+    assert math.isfinite(theorem.value) == convex == ("not convex" not in theorem.reason)
     assert math.isfinite(bounds.kl_lower(problem, pairs()).value) == convex
     assert math.isfinite(bounds.rademacher(problem).value)
 

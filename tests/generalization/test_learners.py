@@ -1,5 +1,7 @@
 """The estimators with the library's learners, with a user's own parts, and for other back ends."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import optax
@@ -44,6 +46,14 @@ def test_the_exact_learner_against_a_separate_solver(problem, truth):
     for found, expected in zip((gap.terms, gap.kl, gap.symmetrised_kl), truth[1:], strict=True):
         assert found == pytest.approx(expected, rel=5e-3, abs=1e-8)
     assert mf.bounds.kl_upper(problem, gap).status == "proved"
+    assert mf.bounds.kl_lower(problem, gap).status == "proved"
+
+
+def test_a_measure_that_did_not_converge_counts_whatever_its_learner_says(problem):
+    measure = mf.solve_gibbs(problem, tolerance=1e-2, progress=False).measure
+    stacked = dataclasses.replace(measure, converged=np.array([True, False, True]))
+    batch = refits.Batch(mf.Exact(), problem, {}, KEY, range(3))
+    assert batch.failures(mf.Fit(stacked, np.array([True, True, False]))) == 2
 
 
 def test_a_users_own_neuron_loss_prior_and_integrator(problem):

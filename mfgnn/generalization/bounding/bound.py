@@ -1,8 +1,12 @@
 """A bound on the gap, with what it claims and what it rests on."""
 
 import dataclasses
+import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, Literal
+
+import numpy as np
 
 from mfgnn.arguments import count
 from mfgnn.errors import InputError
@@ -21,11 +25,13 @@ class Bound:
         side: Whether it is an ``"upper"`` or a ``"lower"`` bound.
         delta: None for a bound on the expected gap. Otherwise it bounds the gap of one sample,
             with probability at least 1 − δ.
-        status: ``"proved"``; ``"approximate"`` if a cloud stood in for the Gibbs measure or a fit
-            did not converge; or ``"heuristic"`` if no theorem backs the number.
+        status: ``"proved"`` if the proof applies. ``"approximate"`` if something in it was only
+            estimated: a cloud stood in for the Gibbs measure, a fit did not converge, or a
+            constant was read off a grid. ``"heuristic"`` if no theorem backs the number.
+            ``"not applicable"`` if an assumption of the proof fails; the value is then infinite.
         n: The sample size.
         constants: The constants of the problem.
-        reason: Why the value is not finite, or why it is not proved; otherwise empty.
+        reason: Why it is not proved; otherwise empty.
     """
 
     name: str
@@ -33,7 +39,7 @@ class Bound:
     stderr: float = 0.0
     side: Literal["upper", "lower"] = "upper"
     delta: float | None = None
-    status: Literal["proved", "approximate", "heuristic"] = "proved"
+    status: Literal["proved", "approximate", "heuristic", "not applicable"] = "proved"
     n: float
     constants: Constants
     reason: str = ""
@@ -50,7 +56,7 @@ class Bound:
 
     @property
     def from_sample(self) -> tuple[str, ...]:
-        """The constants that were read off the data, and so are assumed of the population."""
+        """The constants and features that were taken from the data; see `Constants`."""
         return self.constants.from_sample
 
     def __str__(self) -> str:
@@ -70,6 +76,41 @@ class Bound:
         relation = "≤" if self.side == "upper" else "≥"
         error = f" ± {self.stderr:.2g}" if self.stderr else ""
         return f"{self.name}: gap {relation} {self.value:.4g}{error} {self.holds}, {self.status}"
+
+
+def judged(
+    bound: Bound,
+    *,
+    failures: Sequence[str] = (),
+    guesses: Sequence[str] = (),
+    doubts: Sequence[str] = (),
+) -> Bound:
+    """The bound with its status and reason. Empty strings are ignored.
+
+    Args:
+        bound: The value of the formula.
+        failures: The assumptions that fail, which make it not applicable.
+        guesses: The assumptions that nothing supports, which make it a heuristic.
+        doubts: The assumptions that hold only approximately.
+    """
+    if not any(failures) and not math.isfinite(bound.value):
+        failures = ["The value is not finite: a fit diverged, or a constant overflowed."]
+    if any(failures):
+        value = math.inf if bound.side == "upper" else -math.inf
+        reason = " ".join(filter(None, failures))
+        return dataclasses.replace(
+            bound, value=value, stderr=0.0, status="not applicable", reason=reason
+        )
+    status: Any = "heuristic" if any(guesses) else "approximate" if any(doubts) else "proved"
+    reason = " ".join(filter(None, [*guesses, *doubts]))
+    return dataclasses.replace(bound, status=status, reason=reason)
+
+
+def why_not_a_sample(problem: Problem, n: int | None) -> str:
+    """The proofs take n independent graphs of equal weight. With ``n=`` the counts are not used."""
+    if n is None and np.any(np.asarray(problem.counts) % 1):
+        return "The counts are not whole numbers, so they are weights and not a sample."
+    return ""
 
 
 def sample_size(problem: Problem, n: int | None) -> float:

@@ -35,8 +35,9 @@ class ComparisonRow:
     bound: Bound | None = None
 
     def __repr__(self) -> str:
-        value = "scaling only" if self.bound is None else f"{self.bound.value:.4g}"
-        return f"ComparisonRow({self.name}: {value})"
+        if self.bound is None:
+            return f"ComparisonRow({self.name}: scaling only)"
+        return f"ComparisonRow({self.name}: {self.bound.value:.4g}, {self.bound.status})"
 
 
 def comparison(

@@ -1,6 +1,7 @@
 """The constants of a problem, and the paper's five assumptions."""
 
 import dataclasses
+import inspect
 import math
 
 import jax
@@ -8,12 +9,13 @@ import jax.numpy as jnp
 
 from mfgnn.arguments import choose
 from mfgnn.errors import InputError
-from mfgnn.generalization.bounding import extent
+from mfgnn.generalization.bounding import extent, probes
 from mfgnn.generalization.bounding.loss_limits import loss_limits
 from mfgnn.measure.problem import Problem
 from mfgnn.model.activations import ACTIVATIONS
 from mfgnn.model.losses import Logistic
 from mfgnn.model.networks import GCN, MPGNN, Network
+from mfgnn.model.neuron import Model, Neuron
 
 FORMS = ("pooled", "filter_norm", "degree_ratio")
 
@@ -42,8 +44,11 @@ class Constants:
         max_degree: d̃_max, the largest degree plus one.
         largest_graph: N_max, the most nodes in one graph.
         form: How the filter entered M_φ; see `constants`.
-        from_sample: What M, M_ℓ and M_ℓ' took from the data. A bound holds for populations that
-            stay within these values.
+        from_sample: What was taken from the data. A bound holds for populations that stay within
+            the constants listed here, and if the features listed here were not fitted to the
+            training sample itself.
+        unverified: ``"loss"`` if its constants were read off a grid, and ``"model"`` for a
+            subclass that changes the neuron. A bound that rests on them is not proved.
     """
 
     loss_bound: float
@@ -58,6 +63,7 @@ class Constants:
     largest_graph: int
     form: str
     from_sample: tuple[str, ...]
+    unverified: tuple[str, ...] = ()
 
     @property
     def lipschitz(self) -> float:
@@ -135,8 +141,13 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
         from_sample.append("largest_graph")
     if type(problem.loss) is not Logistic:
         from_sample.append("labels")
+    is_built_in = _has_built_in_neuron(model)
+    if not is_built_in and output_bound < math.inf and probes.exceeds_bound(problem, output_bound):
+        neuron_bound = output_bound = math.inf
 
     limits = loss_limits(problem.loss, data.labels, output_bound)
+    # The bound of a Neuron is the user's own statement, and a hypothesis of the theorems.
+    verified = {"loss": limits.closed_form, "model": is_built_in or isinstance(model, Neuron)}
     return Constants(
         loss_bound=limits.value,
         slope_bound=limits.slope,
@@ -149,7 +160,31 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
         max_degree=max_degree,
         largest_graph=largest_graph,
         form=form,
-        from_sample=tuple(from_sample),
+        from_sample=(*from_sample, *fitted_features(problem)),
+        unverified=tuple(name for name, holds in verified.items() if not holds),
+    )
+
+
+def fitted_features(problem: Problem) -> tuple[str, ...]:
+    """The parts of the feature map that were fitted to graphs. The proofs take it as fixed."""
+    schema = problem.schema
+    # A built-in network ignores a column that is zero, but a box prior's M counts the columns.
+    counts_columns = problem.prior.walls is not None or not _has_built_in_neuron(problem.model)
+    fitted = {
+        "feature_scaling": bool(schema.scaling),
+        "degree_features": schema.max_degree is not None,
+        "node_labels": bool(schema.node_labels) and counts_columns,
+    }
+    return tuple(name for name, is_fitted in fitted.items() if is_fitted)
+
+
+def _has_built_in_neuron(model: Model) -> bool:
+    """Whether it is a `GCN` or an `MPGNN`, or a subclass that overrides none of their methods."""
+    base = next((kind for kind in (GCN, MPGNN) if isinstance(model, kind)), None)
+    return base is not None and all(
+        getattr(type(model), name) is method
+        for name, method in inspect.getmembers(base, inspect.isfunction)
+        if not name.startswith("__")
     )
 
 

@@ -11,21 +11,25 @@ from mfgnn.model.losses import Logistic, Loss, Squared
 
 _GRID_POINTS = 1025
 _LABELS_AT_ONCE = 1024
+# A slope that still grows by this factor on the finest of the nested grids is taken as unbounded.
+_REFINEMENTS, _REFINED_POINTS, _GROWTH = 3, 17, 1.3
 
 
 class LossLimits(NamedTuple):
     value: float
     slope: float
     convex: bool
+    closed_form: bool = False
+    """Whether they are derived, and not read off a grid."""
 
 
 def loss_limits(loss: Loss, labels: np.ndarray, reach: float) -> LossLimits:
     """sup ℓ, sup |∂ℓ/∂f| and convexity over |f| ≤ ``reach`` and the range of these labels."""
     if type(loss) is Logistic:
-        return LossLimits(float(np.logaddexp(0, reach)), 1 / (1 + math.exp(-reach)), True)
+        return LossLimits(float(np.logaddexp(0, reach)), 1 / (1 + math.exp(-reach)), True, True)
     if type(loss) is Squared:
         residual = reach + float(np.abs(labels).max())
-        return LossLimits(residual * residual / 2, residual, True)
+        return LossLimits(residual * residual / 2, residual, True, True)
     if math.isfinite(reach):
         return _on_grid(loss, labels, np.linspace(-reach, reach, _GRID_POINTS))
     wide = np.sinh(np.linspace(-5, 5, _GRID_POINTS))
@@ -33,21 +37,59 @@ def loss_limits(loss: Loss, labels: np.ndarray, reach: float) -> LossLimits:
 
 
 def _on_grid(loss: Loss, labels: np.ndarray, grid: np.ndarray) -> LossLimits:
-    """For a convex loss both suprema lie at the ends of the grid, so they are exact."""
-    distinct = np.unique(labels).astype(np.float64)
+    """Estimates only: a grid cannot see what the loss does between its points."""
+    distinct = np.unique(labels).astype(np.float64)[:, None]
     highest, lowest, steepest, convex = 0.0, 0.0, 0.0, True
     for start in range(0, len(distinct), _LABELS_AT_ONCE):
-        with jax.enable_x64():
-            pairs = map(jnp.asarray, np.meshgrid(grid, distinct[start : start + _LABELS_AT_ONCE]))
-            predictions, targets = pairs
-            values = np.asarray(loss(predictions, targets))
-            slopes = np.asarray(loss.slope(predictions, targets))
-        if not (np.isfinite(values).all() and np.isfinite(slopes).all()):
+        targets = distinct[start : start + _LABELS_AT_ONCE]
+        points = np.tile(grid, (len(targets), 1))
+        values, slopes, chords, _ = _evaluated(loss, points, targets)
+        if not np.isfinite(values).all():
             return LossLimits(math.inf, math.inf, False)
-        # Chords see a jump, such as that of the 0-1 loss, where the derivative is zero.
-        chords = np.diff(values) / np.diff(grid) if grid[-1] > 0 else slopes
         highest, lowest = max(highest, values.max()), min(lowest, values.min())
-        steepest = max(steepest, np.abs(slopes).max(), np.abs(chords).max())
-        convex &= bool((np.diff(chords) >= -1e-7 * steepest).all())
+        convex &= bool((np.diff(chords) >= -1e-7 * np.abs(chords).max()).all())
+        steepest = max(steepest, _steepest(loss, points, targets, slopes, chords))
     # Adding a constant changes neither the measure nor the gap, so a negative loss is lifted.
-    return LossLimits(float(highest - lowest), float(steepest), convex)
+    return LossLimits(float(highest - lowest), steepest, convex)
+
+
+def _steepest(
+    loss: Loss, points: np.ndarray, targets: np.ndarray, slopes: np.ndarray, chords: np.ndarray
+) -> float:
+    """The largest slope, or infinity at a jump or a cusp.
+
+    The grid is refined where a chord differs most from the derivative. The chords of a Lipschitz
+    loss then settle, and those across a jump keep growing.
+    """
+    steepest = np.abs(chords).max(axis=1)
+    largest_slope = np.abs(slopes).max()
+    for _ in range(_REFINEMENTS):
+        mismatch = np.abs(chords - (slopes[:, 1:] + slopes[:, :-1]) / 2)
+        rows, worst = np.arange(len(points)), mismatch.argmax(axis=1)
+        # At a kink the chord is an average, so the slopes on both sides count too.
+        before = np.abs([chords[rows, worst], slopes[rows, worst], slopes[rows, worst + 1]]).max(0)
+        points = np.linspace(points[rows, worst], points[rows, worst + 1], _REFINED_POINTS, axis=1)
+        _, slopes, chords, rounding = _evaluated(loss, points, targets)
+        now = np.abs(chords).max(axis=1) - rounding
+        steepest, largest_slope = (
+            np.maximum(steepest, now),
+            np.abs(slopes).max(initial=largest_slope),
+        )
+    grows = now > _GROWTH * before
+    found = float(np.max([largest_slope, *steepest]))
+    return math.inf if grows.any() or math.isnan(found) else found
+
+
+def _evaluated(loss: Loss, points: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For each row of points: ℓ, ∂ℓ/∂f, the slopes of the chords, and their rounding error."""
+    with jax.enable_x64():
+        predictions, labels = jnp.broadcast_arrays(jnp.asarray(points), jnp.asarray(targets))
+        values = np.asarray(loss(predictions, labels))
+        # A loss of booleans or integers has no derivative to take.
+        is_real = jnp.issubdtype(values.dtype, jnp.floating)
+        slopes = np.asarray(loss.slope(predictions, labels)) if is_real else np.zeros(values.shape)
+    precision = float(jnp.finfo(values.dtype).eps) if is_real else 0.0
+    values, widths = values.astype(np.float64), np.maximum(np.diff(points), np.finfo(float).tiny)
+    with np.errstate(invalid="ignore", over="ignore"):
+        rounding = 4 * precision * np.abs(values).max(axis=1) / widths.min(axis=1)
+        return values, slopes, np.diff(values) / widths, rounding

@@ -10,7 +10,7 @@ from mfgnn.arguments import count
 from mfgnn.errors import InputError
 from mfgnn.generalization.bounding import extent
 from mfgnn.generalization.bounding.bound import Bound, checked_delta, sample_size
-from mfgnn.generalization.bounding.constants import constants
+from mfgnn.generalization.bounding.constants import constants, fitted_features
 from mfgnn.generalization.bounding.theorems import rademacher_formula
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
@@ -78,7 +78,7 @@ def authors_plug_in(
             output_bound=pooled * neuron,
             filter_norm=filter_value,
             form="authors",
-            from_sample=read if model.readout == "sum" else read[:-1],
+            from_sample=(read if model.readout == "sum" else read[:-1]) + fitted_features(problem),
         )
         return Bound(
             name=f"authors' plug-in, {name}",

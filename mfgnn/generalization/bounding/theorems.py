@@ -2,13 +2,23 @@
 
 import math
 
-from mfgnn.generalization.bounding.bound import Bound, checked_delta, sample_size
+from mfgnn.generalization.bounding.bound import (
+    Bound,
+    checked_delta,
+    judged,
+    sample_size,
+    why_not_a_sample,
+)
 from mfgnn.generalization.bounding.constants import Constants, constants
 from mfgnn.measure.problem import Problem
 from mfgnn.model.activations import ACTIVATIONS
+from mfgnn.model.networks import Network
 from mfgnn.model.neuron import Neuron
 
-NOT_CONVEX = "The loss is not convex in the prediction, and the proof needs it to be."
+UNVERIFIED = {
+    "loss": "The loss was examined only on a grid, which proves neither its limits nor convexity.",
+    "model": "The model overrides a method of its base class, whose constants were used.",
+}
 
 
 def functional_derivative(problem: Problem, *, n: int | None = None, form: str = "pooled") -> Bound:
@@ -20,14 +30,15 @@ def functional_derivative(problem: Problem, *, n: int | None = None, form: str =
         form: ``"pooled"``, or the paper's ``"filter_norm"`` or ``"degree_ratio"``; see `constants`.
     """
     known, size = constants(problem, form=form), sample_size(problem, n)
-    reason = why_unbounded(problem, known) or ("" if known.convex else NOT_CONVEX)
     value = 2 * problem.alpha * known.lipschitz * known.lipschitz / size
-    return Bound(
-        name="functional derivative",
-        value=math.inf if reason else value,
-        n=size,
-        constants=known,
-        reason=reason,
+    return judged(
+        Bound(name="functional derivative", value=value, n=size, constants=known),
+        failures=[
+            why_unbounded(problem, known),
+            why_not_convex(known),
+            why_not_a_sample(problem, n),
+        ],
+        doubts=why_unverified(known),
     )
 
 
@@ -46,15 +57,11 @@ def rademacher(
     """
     delta = checked_delta(delta)
     known, size = constants(problem, form=form), sample_size(problem, n)
-    reason = why_unbounded(problem, known)
     value = rademacher_formula(known.lipschitz, known.loss_bound, problem.alpha, size, delta)
-    return Bound(
-        name="Rademacher",
-        value=math.inf if reason else value,
-        delta=delta,
-        n=size,
-        constants=known,
-        reason=reason,
+    return judged(
+        Bound(name="Rademacher", value=value, delta=delta, n=size, constants=known),
+        failures=[why_unbounded(problem, known), why_not_a_sample(problem, n)],
+        doubts=why_unverified(known),
     )
 
 
@@ -66,12 +73,28 @@ def rademacher_formula(
     return complexity + 3 * loss_bound * math.sqrt(math.log(2 / delta) / (2 * n))
 
 
+def why_not_convex(known: Constants) -> str:
+    return "" if known.convex else "The loss is not convex in the prediction, as the proof needs."
+
+
+def why_unverified(known: Constants) -> list[str]:
+    return [UNVERIFIED[name] for name in known.unverified]
+
+
 def why_unbounded(problem: Problem, known: Constants) -> str:
     """What makes κ infinite and what to change, or nothing if it is finite."""
     model = problem.model
     if math.isfinite(known.output_bound):
-        finite = math.isfinite(known.slope_bound)
-        return "" if finite else "The loss or its slope is not finite for some |f| ≤ M."
+        if not math.isfinite(known.loss_bound):
+            return "The loss is not finite for some |f| ≤ M."
+        if not math.isfinite(known.slope_bound):
+            return "The loss is not Lipschitz: it jumps, or has no finite slope, at some |f| ≤ M."
+        return ""
+    if math.isfinite(model.output_limit(1)) or (isinstance(model, Network) and problem.prior.walls):
+        return (
+            "The neuron exceeds its bound on a draw from the prior: state the true sup |Φ| as "
+            "Neuron(..., bound=)."
+        )
     if isinstance(model, Neuron):
         return "The neuron has no known bound: state sup |Φ| as Neuron(..., bound=)."
     if math.isinf(ACTIVATIONS[model.activation].bound):

@@ -9,13 +9,24 @@ import numpy as np
 
 from mfgnn.estimate import Estimate
 from mfgnn.generalization.estimating.losses import loss_change
-from mfgnn.generalization.estimating.refits import Batch, each, refit
+from mfgnn.generalization.estimating.refits import Batch, Tuned, each, refit
 from mfgnn.generalization.estimating.sources import Samples
 from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.graphs.generators import Source
 from mfgnn.learners.base import Fit, Learner
 from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem
+
+
+class Origin(NamedTuple):
+    """What the pairs were fitted to, with the source's graphs or a sample of them, and by what."""
+
+    problem: Problem
+    learner: type[Learner]
+
+    def is_from(self, kind: type[Learner]) -> bool:
+        """Whether this kind of learner made the fits. A subclass with its own `fit` did not."""
+        return self.learner.fit is kind.fit
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -34,6 +45,7 @@ class ReplaceOne(Estimate):
     symmetrised_kl: np.ndarray
     n: int
     alpha: float
+    _origin: Origin | None = None
 
     @property
     def exact(self) -> bool:
@@ -72,15 +84,19 @@ def replace_one(
         progress: Whether to show a progress bar.
     """
     samples = Samples(problem, learner, source, n, num_replicates, key)
-    reader = PairReader(samples.n, float(problem.alpha))
+    reader = PairReader(samples)
     return reader.estimate(refit(samples, [reader], "replace-one", batch_size, progress))
 
 
 class PairReader:
     """Fits each sample again with one graph replaced, and compares the two fits."""
 
-    def __init__(self, n: int, alpha: float) -> None:
-        self._n, self._alpha, self._unconverged = n, alpha, 0
+    def __init__(self, samples: Samples) -> None:
+        learner = samples.learner
+        while isinstance(learner, Tuned):
+            learner = learner.learner
+        self._origin = Origin(samples.on_source, type(learner))
+        self._n, self._unconverged = samples.n, 0
         self._parts: list[_Pair] = []
 
     def read(self, batch: Batch, fit: Fit) -> None:
@@ -104,7 +120,8 @@ class PairReader:
             kl=pairs.kl,
             symmetrised_kl=pairs.symmetrised_kl,
             n=self._n,
-            alpha=self._alpha,
+            alpha=float(self._origin.problem.alpha),
+            _origin=self._origin,
         )
 
 

@@ -16,6 +16,7 @@ from mfgnn.arguments import count
 from mfgnn.embedding.base import pytree
 from mfgnn.embedding.devices import jit_wide
 from mfgnn.errors import InputError
+from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.learners.base import Fit, Learner
 from mfgnn.measure.problem import Problem
 from mfgnn.progress import Progress
@@ -54,7 +55,10 @@ class Batch:
 
     def failures(self, fit: Fit) -> int:
         """How many of the fits did not converge."""
-        return int(np.count_nonzero(np.logical_not(self.trim(fit.converged))))
+        converged = self.trim(fit.converged)
+        if isinstance(fit.measure, GibbsMeasure):
+            converged = np.logical_and(converged, self.trim(fit.measure.converged))
+        return int(np.count_nonzero(np.logical_not(converged)))
 
 
 class Plan(Protocol):

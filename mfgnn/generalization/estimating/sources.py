@@ -29,6 +29,7 @@ class Samples:
     """Replicate r is a function of the key and r alone: n graphs, a spare one, and noise.
 
     The learner is tuned once, on a sample of its own, so the replicates stay independent.
+    ``on_source`` is the problem on all of a data set, or on that sample of a generator.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Samples:
         self._population = (
             problem.replace(data=source) if isinstance(source, GraphDataset) else None
         )
+        self.on_source = self._population or sample
         if self._population is not None and _may_be_as_cheap(self._population, sample, pilot_key):
             counts = self._counts(self._draw(pilot_key, self.n))
             if isinstance(learner, Exact):

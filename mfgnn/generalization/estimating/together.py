@@ -41,6 +41,6 @@ def compare(
     """
     samples = Samples(problem, learner, source, n, num_replicates, key)
     held, response = HoldoutReader(samples, None), ResponseReader()
-    pairs = PairReader(samples.n, float(problem.alpha))
+    pairs = PairReader(samples)
     failed = refit(samples, [held, pairs, response], "fresh samples", batch_size, progress)
     return Comparison(held.estimate(failed), pairs.estimate(failed), response.estimate(failed))
