@@ -10,6 +10,7 @@ import dataclasses
 import inspect
 import io
 import json
+import os
 import re
 import runpy
 import shutil
@@ -390,7 +391,8 @@ def test_a_partly_finished_sweep_opens_and_resumes(tmp_path):
 
 
 def run_command(*words, folder):
-    subprocess.run([sys.executable, "-m", "mfgnn", *words], cwd=folder, check=True)
+    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    subprocess.run([sys.executable, "-m", "mfgnn", *words], cwd=folder, env=environment, check=True)
 
 
 def test_a_folder_of_reproduce_resumes_without_training(tmp_path):

@@ -25,7 +25,7 @@ def assemble(axes: Axes, saved: Mapping[str, Cell], plan: Mapping[str, Any]) -> 
                 sizes[dim] = max(size, sizes.get(dim, 0))
 
     coordinates = {name: _labels(values) for name, values in axes.items()}
-    variables = {}
+    variables: dict[str, Any] = {}
     for name, column in columns.items():
         dims = next(iter(column.values())).dims
         inner = tuple(sizes[dim] for dim in dims)
