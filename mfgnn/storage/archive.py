@@ -1,19 +1,21 @@
 """One file of arrays and settings: NumPy's ``.npz`` format with a JSON header, and no pickle."""
 
+import dataclasses
 import io
 import json
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mfgnn.errors import InputError
 from mfgnn.storage.atomic import atomic_write
+from mfgnn.storage.layouts import HEADER_LAYOUT, faults, mismatches
 from mfgnn.storage.summary import to_builtin
 from mfgnn.storage.versions import library_versions
 
@@ -24,12 +26,31 @@ HEADER = "mfgnn.json"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeError, ValueError)
 
 
-class Archive(NamedTuple):
-    """What a file holds: the kind of object, its settings and its arrays."""
+@dataclasses.dataclass(frozen=True)
+class Archive:
+    """What a file holds. It unpacks as the kind of object, its settings and its arrays."""
 
     kind: str
     settings: dict[str, Any]
     arrays: dict[str, np.ndarray]
+    version: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.kind, self.settings, self.arrays))
+
+
+class _Entries(dict):
+    """Part of a file. Asking for an entry that it lacks reports the file as damaged."""
+
+    def __init__(self, entries: Mapping[str, Any], path: str | os.PathLike) -> None:
+        super().__init__(entries)
+        self._path = path
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise _damaged(self._path, f"{name} is missing")
+
+    def copy(self) -> Self:
+        return type(self)(self, self._path)
 
 
 def write_archive(
@@ -59,7 +80,12 @@ def write_archive(
 
 
 def read_archive(path: str | os.PathLike) -> Archive:
-    """Read a file of :func:`write_archive`. Every array is checked against its checksum."""
+    """Read a file of :func:`write_archive`.
+
+    Every member is checked against its checksum, and the settings and arrays against the layout of
+    their kind. An entry that no layout requires raises the same InputError when it is asked for
+    and missing, at any depth. So a decoder needs no checks of its own.
+    """
     location = Path(path).expanduser()
     if not location.is_file():
         cause = "is a folder, not a file" if location.is_dir() else "does not exist"
@@ -71,17 +97,36 @@ def read_archive(path: str | os.PathLike) -> Archive:
             raise InputError(f"{path} was not saved by mfgnn. Check the path.")
         try:
             with zipfile.ZipFile(stream) as file:
-                header = json.loads(file.read(HEADER))
-                if header["format_version"] <= FORMAT_VERSION:
-                    arrays = {name: _read_array(file, name) for name in header["arrays"]}
-                    return Archive(header["kind"], header["settings"], arrays)
+                archive = _read(file, path)
+        except InputError:
+            raise
         except _DAMAGE as error:
             raise InputError(
                 f"{path} is damaged or cut short. Copy it again, or compute it anew."
             ) from error
-    raise InputError(
-        f"{path} has format version {header['format_version']}, and this mfgnn reads up to "
-        f"{FORMAT_VERSION}. Upgrade mfgnn."
+    if fault := next(faults(*archive), None):
+        raise _damaged(path, fault)
+    return archive
+
+
+def _read(file: zipfile.ZipFile, path: str | os.PathLike) -> Archive:
+    header = json.loads(file.read(HEADER), object_hook=lambda entries: _Entries(entries, path))
+    version = header.get("format_version") if isinstance(header, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this mfgnn reads up to {FORMAT_VERSION}. "
+            "Upgrade mfgnn."
+        )
+    if fault := next(mismatches(header, HEADER_LAYOUT, "header"), None):
+        raise _damaged(path, fault)
+    arrays = _Entries({name: _read_array(file, name) for name in header["arrays"]}, path)
+    return Archive(header["kind"], header["settings"], arrays, header["format_version"])
+
+
+def _damaged(path: str | os.PathLike, fault: str) -> InputError:
+    return InputError(
+        f"{path} is damaged: {fault}. Copy it again, or compute it anew. If a later mfgnn wrote "
+        "it, upgrade."
     )
 
 

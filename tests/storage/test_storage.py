@@ -18,9 +18,13 @@ ARRAYS = {"file": np.arange(6, dtype=np.float32).reshape(2, 3).T, "a/b": np.arra
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
     path = tmp_path / "new" / "file.txt"
     write_text(path, "old")
-    with pytest.raises(OSError, match="full"), atomic_write(path, overwrite=True) as temporary:
+    with (
+        pytest.raises(OSError, match="full") as caught,
+        atomic_write(path, overwrite=True) as temporary,
+    ):
         temporary.write_text("ha")
         raise OSError(errno.ENOSPC, "full")
+    assert caught.value.filename == str(path)
     assert list(path.parent.iterdir()) == [path] and path.read_text() == "old"
 
 
@@ -47,9 +51,11 @@ def test_nothing_is_overwritten_unless_asked(tmp_path):
 
 
 def test_an_archive_is_read_back_by_us_and_by_numpy(tmp_path):
-    write_archive(path := tmp_path / "run.mf", "cloud", {"n": np.int64(3), "bound": np.inf}, ARRAYS)
+    write_archive(
+        path := tmp_path / "run.mf", "example", {"n": np.int64(3), "bound": np.inf}, ARRAYS
+    )
     kind, settings, arrays = read_archive(path)
-    assert (kind, settings) == ("cloud", {"n": 3, "bound": np.inf})
+    assert (kind, settings) == ("example", {"n": 3, "bound": np.inf})
     with np.load(path) as by_numpy:
         assert json.loads(by_numpy["mfgnn.json"])["versions"]["numpy"] == np.__version__
         for name, array in ARRAYS.items():
@@ -58,7 +64,7 @@ def test_an_archive_is_read_back_by_us_and_by_numpy(tmp_path):
 
 
 def test_damage_never_gives_wrong_numbers(tmp_path):
-    write_archive(path := tmp_path / "run", "cloud", {"n": 3}, ARRAYS)
+    write_archive(path := tmp_path / "run", "example", {"n": 3}, ARRAYS)
     whole = path.read_bytes()
     for position in range(0, len(whole), 7):
         path.write_bytes(whole[:position])
@@ -77,13 +83,13 @@ def test_missing_foreign_and_newer_files(tmp_path, monkeypatch):
     np.savez(tmp_path / "foreign.npz", x=1)
     with monkeypatch.context() as patch:
         patch.setattr(archive, "FORMAT_VERSION", 99)
-        write_archive(tmp_path / "newer", "cloud", {}, {})
+        write_archive(tmp_path / "newer", "example", {}, {})
     messages = {"gone": "not exist", "foreign.npz": "not saved by", "newer": "99", ".": "folder"}
     for name, message in messages.items():
         with pytest.raises(ValueError, match=message):
             read_archive(tmp_path / name)
     with pytest.raises(ValueError, match="Cannot store 'x'"):
-        write_archive(tmp_path / "objects", "cloud", {}, {"x": [None]})
+        write_archive(tmp_path / "objects", "example", {}, {"x": [None]})
 
 
 def test_a_summary_is_strict_json(tmp_path):

@@ -1,0 +1,139 @@
+"""The settings and arrays that each kind of archive holds, in every format version.
+
+A layout is one of these:
+
+- a type, of which the value is an instance;
+- a dict of layouts. A key that ends in ``?`` may be absent, ``*`` stands for every key, and keys
+  that are not named are allowed;
+- a list of one layout for every item, or of several for the items in turn;
+- a tuple of alternatives.
+
+A setting that a later version adds needs no entry, or an optional one to have its type checked.
+"""
+
+from collections.abc import Iterator, Mapping
+from types import NoneType
+from typing import Any
+
+import numpy as np
+
+_NUMBER, _SYMBOL = int | float, int | float | str
+_MODEL = (
+    {"name": str, "filter": str, "readout": str, "output_bound": _NUMBER | None, "activation": str},
+    {"name": str, "description": str},
+)
+_SCHEMA = {
+    "version": int,
+    "attributes": [str],
+    "node_labels": [[_SYMBOL]],
+    "scaling": ([[_NUMBER, _NUMBER]], NoneType),
+    "max_degree": int | None,
+    "classes": ([_SYMBOL], NoneType),
+    "other_classes": str,
+    "from_classes?": bool,
+}
+_CLOUD = {"model": _MODEL, "schema": (_SCHEMA, NoneType), "averaged": bool, "parameters": [str]}
+_RESUME = {
+    "identity": dict.fromkeys(("data set", "model", "prior", "loss", "integrator", "anneal"), str),
+    **dict.fromkeys(("step", "due"), int),
+    **dict.fromkeys(("time", "accepted", "step_size"), _NUMBER),
+    "trace": [int, [int]],
+    "clouds": [int, [int]],
+    "checks": [[_NUMBER]],
+    "errors": [[int, _NUMBER]],
+    "stopped?": bool,
+    "mixed?": [_NUMBER],
+    "last_unstable?": int,
+    "chosen?": [bool],
+}
+_RUN = {
+    **dict.fromkeys(("status", "message", "integrator"), str),
+    **dict.fromkeys(("r_hat", "effective_sample_size", "stiffness", "acceptance"), _NUMBER),
+    **dict.fromkeys(("error?", "autocorrelation?"), _NUMBER),
+    "burn_in": int,
+    "kernel": {"name": str, "size": int, "error": _NUMBER, "worst_error": _NUMBER, "devices": int},
+    "measure": _CLOUD,
+    "averaged": _CLOUD,
+    "observed": ([_SYMBOL], NoneType),
+    "resume?": _RESUME,
+}
+_GIBBS_MEASURE = {"version": int, "converged?": bool}
+_GIBBS_SOLUTION = {
+    **dict.fromkeys(("alpha", "risk", "kl", "objective", "error", "kl_error"), _NUMBER),
+    **dict.fromkeys(("effective_sample_size", "num_points", "duality_gap"), _NUMBER),
+    "measure": _GIBBS_MEASURE,
+    "converged": bool,
+    "message": str,
+}
+_EXACT = {
+    "model": _MODEL,
+    "prior": ({"name": str, "std": _NUMBER}, {"name": str, "low": _NUMBER, "high": _NUMBER}),
+    "schema": (_SCHEMA, NoneType),
+}
+_OUTPUT = ({"dims": [str], "value": str}, {"dims": [], "value": _SYMBOL | None})
+_CELL = {"point": {"*": _SYMBOL | None}, "outputs": {"*": _OUTPUT}, "failure": str}
+
+HEADER_LAYOUT = {"format_version": int, "kind": str, "settings": dict, "arrays": [str]}
+_SETTINGS = {
+    "cloud": _CLOUD,
+    "run": _RUN,
+    "gibbs measure": {**_EXACT, "result": _GIBBS_MEASURE},
+    "gibbs solution": {**_EXACT, "result": _GIBBS_SOLUTION},
+    "sweep cells": {"cells": [_CELL], "versions": {"*": str}, "time": _NUMBER},
+}
+_HISTORY = ("step", "time", "force_evaluations", "step_size", "alpha", "risk")
+
+
+def faults(
+    kind: str, settings: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
+) -> Iterator[str]:
+    """What an archive of this kind lacks, or holds in a wrong type, in words."""
+    if kind not in _SETTINGS:
+        return
+    if found := list(mismatches(settings, _SETTINGS[kind], "settings")):
+        yield from found
+    elif kind == "sweep cells":
+        for output in (each for cell in settings["cells"] for each in cell["outputs"].values()):
+            if output["dims"] and np.ndim(arrays.get(output["value"], 0)) != len(output["dims"]):
+                yield f"arrays/{output['value']} is missing or has a wrong shape"
+    else:
+        for name in _array_names(kind, settings):
+            if name not in arrays:
+                yield f"arrays/{name} is missing"
+        for name, array in arrays.items():
+            if array.dtype.kind not in "biufc":
+                yield f"arrays/{name} has a wrong type"
+
+
+def mismatches(value: Any, layout: Any, where: str) -> Iterator[str]:
+    """Where JSON data differs from a layout. Of alternatives, the nearest is reported."""
+    if isinstance(layout, tuple):
+        yield from min((list(mismatches(value, each, where)) for each in layout), key=len)
+    elif not isinstance(value, type(layout) if isinstance(layout, dict | list) else layout):
+        yield f"{where} has a wrong type"
+    elif isinstance(layout, dict):
+        for key, inner in layout.items():
+            for name in value if key == "*" else [key.removesuffix("?")]:
+                if name in value:
+                    yield from mismatches(value[name], inner, f"{where}/{name}")
+                elif name == key:
+                    yield f"{where}/{name} is missing"
+    elif isinstance(layout, list):
+        inners = layout * len(value) if len(layout) == 1 else layout
+        if len(inners) != len(value):
+            yield f"{where} has a wrong length"
+        for index, (item, inner) in enumerate(zip(value, inners, strict=False)):
+            yield from mismatches(item, inner, f"{where}/{index}")
+
+
+def _array_names(kind: str, settings: Mapping[str, Any]) -> Iterator[str]:
+    """The arrays that these settings call for. The others are checked when they are asked for."""
+    if kind == "cloud":
+        yield from map(str, range(len(settings["parameters"])))
+    elif kind == "run":
+        for cloud in ("measure", "averaged"):
+            yield from (f"{cloud}/{name}" for name in _array_names("cloud", settings[cloud]))
+        yield from (f"observed/{index}" for index in range(len(settings["observed"] or ())))
+        yield from ("state/0", *(f"history/{name}" for name in _HISTORY))
+        if "resume" in settings and settings["resume"]["trace"][1]:
+            yield "trace"
