@@ -178,7 +178,7 @@ def command_interface():
 
 
 def interface():
-    data = mf.GraphDataset.from_arrays(adjacency=[[[0]]], features=[[[1.0]]], labels=[1])
+    data = mf.GraphDataset.from_arrays(adjacency=[[[0]]] * 2, features=[[1.0]] * 2, labels=[-1, 1])
     problem = mf.Problem(data, mf.GCN(), 1.0)
     cloud = problem.cloud(np.ones((2, 2), np.float32))
     return python_interface(mf, [problem, cloud, mf.CloudModule(cloud)]) | command_interface()
@@ -395,6 +395,7 @@ def run_command(*words, folder):
     subprocess.run([sys.executable, "-m", "mfgnn", *words], cwd=folder, env=environment, check=True)
 
 
+@pytest.mark.slow
 def test_a_folder_of_reproduce_resumes_without_training(tmp_path):
     folder = shutil.copytree(FIRST / "reproduce", tmp_path / "reproduce")
     cells = {path: path.read_bytes() for path in (folder / "cells").iterdir()}

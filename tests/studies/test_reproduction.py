@@ -1,9 +1,11 @@
 import csv
 import dataclasses
 import http.server
+import shutil
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -40,6 +42,15 @@ def offline(monkeypatch, tmp_path):
 def read_csv(path):
     with open(path, newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
+
+
+def test_a_folder_of_the_first_release_resumes_without_training(tmp_path, monkeypatch):
+    stored = Path(__file__).parents[1] / "stored" / "0.1.0" / "reproduce"
+    out = shutil.copytree(stored, tmp_path / "out")
+    monkeypatch.setattr(fits, "_fit_all", lambda *_: pytest.fail("It trained again."))
+    grid = reproduction.Grid(datasets=("ER-5",), models=("GCN",), widths=(4,), num_seeds=2)
+    reproduction.train(grid, out, progress=False)
+    assert np.isfinite(mf.open_sweep(out)["gap"]).sum() == 2
 
 
 def test_a_run_without_proteins_is_right_and_trains_only_once(tmp_path, capsys, monkeypatch):
