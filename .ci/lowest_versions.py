@@ -1,0 +1,11 @@
+"""Prints a requirements file that pins each dependency to its lowest declared version."""
+
+import sys
+import tomllib
+from pathlib import Path
+
+project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
+for requirement in project["project"]["dependencies"]:
+    if ">=" not in requirement:
+        sys.exit(f"pyproject.toml declares no lowest version of {requirement}. Add one with >=.")
+    print(requirement.replace(">=", "=="))
