@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from mfgnn.gibbs.backend import log_sum_exp
-from mfgnn.gibbs.family import Family, log_gaussian
+from mfgnn.gibbs.family import VERY_LARGE, Family, log_gaussian
+from mfgnn.gibbs.graded import LARGEST_GRADED_DIMENSION, GradedGrids, graded_grids
 from mfgnn.gibbs.lattice import LARGEST_DIMENSION, Lattices, lattices
 from mfgnn.gibbs.measure import GibbsMeasure
-from mfgnn.gibbs.mixture import SLOTS, Mixture, fit_mixture
+from mfgnn.gibbs.mixture import SLOTS, Mixture, fit_mixture, scale_mixture
+from mfgnn.gibbs.narrow_peaks import narrow_peaks
 from mfgnn.gibbs.sobol import SobolPoints, sobol_points
 from mfgnn.gibbs.tables import Kernel
 
-Design = Lattices | SobolPoints
+Design = Lattices | GradedGrids | SobolPoints
+
+_NARROW_STARTS, _MOST_NARROW_PEAKS = 128, 12
 
 
 class Designer:
@@ -24,9 +29,33 @@ class Designer:
     ) -> None:
         self.family, self.negligible, self.generator = family, negligible, generator
         self.dimension = kernel.types.shape[1]
-        self.on_lattices = self.dimension <= LARGEST_DIMENSION
+        self.has_large_features = bool(family.has_large_features(kernel.types))
+        self._types = kernel.types
+        self._is_graded = self.has_large_features and self.dimension <= LARGEST_GRADED_DIMENSION
+        self._is_multiscale = family.has_large_features(kernel.types, VERY_LARGE)
+        # Narrow peaks that earlier rules missed, the latest first, each with the root of its shape.
+        self._narrow: list[tuple[np.ndarray, np.ndarray]] = []
         usage = np.abs(kernel.pooling).sum(axis=0)
         self._axes = np.linalg.eigh(kernel.types.T * usage @ kernel.types)[1].T[::-1]
+
+    @property
+    def on_grids(self) -> bool:
+        """Whether rules are lattices or graded grids, and not Sobol points."""
+        return self._is_graded or (self.dimension <= LARGEST_DIMENSION and not self._is_multiscale)
+
+    def misses_narrow_peak(self, measure: GibbsMeasure, least_mass: float) -> bool:
+        """Whether the measure's rule misses a peak of large features. Later rules will cover it."""
+        if not self.has_large_features:
+            return False
+        peaks = narrow_peaks(measure, least_mass, _NARROW_STARTS, self.generator)
+        found: list[tuple[np.ndarray, np.ndarray]] = []
+        for peak, root in zip(peaks.latent[peaks.missed], peaks.roots[peaks.missed], strict=True):
+            apart = (np.linalg.norm(np.linalg.solve(own.T, peak - other)) for other, own in found)
+            if len(found) < _MOST_NARROW_PEAKS // 2 and min(apart, default=math.inf) > 1:
+                found.append((peak, root))
+        self._narrow = (found + self._narrow)[:_MOST_NARROW_PEAKS]
+        self._is_multiscale |= bool(found)
+        return bool(found)
 
     def design(
         self,
@@ -54,22 +83,27 @@ class Designer:
             return log_sum_exp(np.array(each)) - math.log(len(each))
 
         heights = log_density(peaks)
-        if self.on_lattices:
+        # Near the prior, the KL is smaller than the error in the mass of a rule with many scales.
+        near_prior = all(measure.kl_to_prior < 0.1 for measure in measures)
+        if self.on_grids:
             known = [peaks[heights > math.log(self.negligible)]]
             known += [m._latent[m._masses.mass > self.negligible / 100] for m in measures]
             reach = np.linalg.norm(np.concatenate(known), axis=1).max(initial=0)
-            return lattices(
-                log_density,
-                self.dimension,
-                radius=max(reach + 1, 1 + math.sqrt(-2 * math.log(self.negligible))),
-                size=size,
-                limit=limit,
-                count=count or 4,
-                mirrored=self.family.mirrored,
-                negligible=self.negligible,
-                generator=self.generator,
-            )
-        return sobol_points(
+            options: dict[str, Any] = {
+                "radius": max(reach + 1, 1 + math.sqrt(-2 * math.log(self.negligible))),
+                "size": size,
+                "limit": limit,
+                "count": count or 4,
+                "negligible": self.negligible,
+                "generator": self.generator,
+            }
+            if not self._is_graded:
+                return lattices(
+                    log_density, self.dimension, mirrored=self.family.mirrored, **options
+                )
+            grids = graded_grids(log_density, self.family, self._types, **options)
+            return grids._replace(rule=grids.rule.normalised()) if near_prior else grids
+        points = sobol_points(
             self._proposal(measures),
             self._axes,
             peaks,
@@ -80,20 +114,33 @@ class Designer:
             negligible=self.negligible,
             generator=self.generator,
         )
+        if near_prior and self._is_multiscale:
+            return points._replace(rule=points.rule.normalised())
+        return points
 
     def doublings(self, excess: float) -> int:
         """How often to double a rule whose error is this many times too large."""
         # The error of a lattice falls exponentially, and that of Sobol points slower than 1/size.
-        needed, most = (math.log(excess, 10), 2) if self.on_lattices else (math.log2(excess), 3)
+        needed, most = (math.log(excess, 10), 2) if self.on_grids else (math.log2(excess), 3)
         return min(max(math.ceil(needed), 1), most)
 
     def _proposal(self, measures: Sequence[GibbsMeasure]) -> Mixture:
+        scales = scale_mixture(self.family, self._types) if self._is_multiscale else None
+        proposal = self._fitted(measures, scales)
+        for peak, root in self._narrow:
+            proposal = proposal.with_peak(peak, root)
+        return proposal
+
+    def _fitted(self, measures: Sequence[GibbsMeasure], scales: Mixture | None) -> Mixture:
         mirrored = self.family.mirrored
         if not measures:
             origin, unit = np.zeros((1, self.dimension)), np.eye(self.dimension)[None]
-            return Mixture(np.array([SLOTS]), origin, unit, mirrored)
+            prior = Mixture(np.array([SLOTS]), origin, unit, mirrored)
+            return prior if scales is None else scales.filled_with(prior)
         latent = measures[0]._latent
         mass = np.mean([measure._masses.mass for measure in measures], axis=0)
         each = np.array([measure._density.log(latent, measure._field) for measure in measures])
         log_density = log_sum_exp(each) - math.log(len(each))
-        return fit_mixture(latent, mass, log_density, mirrored=mirrored, generator=self.generator)
+        return fit_mixture(
+            latent, mass, log_density, mirrored=mirrored, generator=self.generator, scales=scales
+        )

@@ -1,10 +1,13 @@
-"""The density of the inner weights on the host, and a search for its peaks."""
+"""The density of the inner weights, and a search for its peaks."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from mfgnn.embedding.tiles import matmul
 from mfgnn.gibbs.backend import namespace, while_loop
 from mfgnn.gibbs.family import Family, log_gaussian
 
@@ -16,9 +19,9 @@ class Density(NamedTuple):
     """π(u)·exp(ψ(s) − log_normaliser) with s = Σ_t coefficient_t·φ(u·z_t), in latent space."""
 
     family: Family
-    types: np.ndarray
-    coefficients: np.ndarray
-    log_normaliser: float
+    types: Any
+    coefficients: Any
+    log_normaliser: Any
 
     def field(self, inner: np.ndarray) -> np.ndarray:
         """s(u)."""
@@ -32,15 +35,15 @@ class Density(NamedTuple):
         field = self.field(self.family.inner(latent)) if field is None else field
         return log_gaussian(latent) + self.family.output.cumulants(field)[0] - self.log_normaliser
 
+    def height(self, latent: Any) -> tuple[Any, Any]:
+        """The log density without its normaliser, and its gradient, in NumPy or JAX."""
+        field, gradient = self._field_and_gradient(latent)
+        tilt, mean, _ = self.family.output.cumulants(field)
+        return log_gaussian(latent) + tilt, mean[:, None] * gradient - latent
+
     def peaks(self, generator: np.random.Generator) -> np.ndarray:
         """Where points end that climb the density, starting from far and wide."""
-
-        def height(latent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            field, gradient = self._field_and_gradient(latent)
-            tilt, mean, _ = self.family.output.cumulants(field)
-            return log_gaussian(latent) + tilt, mean[:, None] * gradient - latent
-
-        return climb(height, starts(self.types, _SCOUTS, generator))[0]
+        return climb(self.height, starts(self.types, _SCOUTS, generator))[0]
 
     def growth(self, generator: np.random.Generator) -> float:
         """The largest share of the prior's fall, along any ray, that the exponent makes up for.
@@ -60,7 +63,15 @@ class Density(NamedTuple):
         points = generator.standard_normal((_SCOUTS, self.types.shape[1]))
         return float(climb(height, points, 4 * _CLIMBING_STEPS)[1].max())
 
-    def _field_and_gradient(self, latent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _field_and_gradient(self, latent: Any) -> tuple[Any, Any]:
+        if namespace(self.types, latent) is jnp:
+
+            def field_at(points: jax.Array) -> jax.Array:
+                inputs = matmul(self.family.inner(points), self.types.T)
+                return matmul(self.family.model.activate(inputs), self.coefficients)
+
+            field, pullback = jax.vjp(field_at, latent)
+            return field, pullback(jnp.ones_like(field))[0]
         field, gradient = np.empty(len(latent)), np.empty_like(latent)
         weighted = self.coefficients[:, None] * self.types
         for part, tile in self.family.activations(self.types, self.family.inner(latent)):
@@ -80,18 +91,22 @@ def starts(types: Any, count: int, generator: np.random.Generator) -> Any:
 
 
 def climb(
-    height: Callable[[Any], tuple[Any, Any]], points: Any, steps: int = _CLIMBING_STEPS
+    height: Callable[[Any], tuple[Any, Any]],
+    points: Any,
+    steps: int = _CLIMBING_STEPS,
+    *,
+    normalise: bool = True,
 ) -> tuple[Any, Any]:
     """Gradient ascent in which each point lengthens its stride after a gain, else shortens it.
 
     ``height`` gives values and gradients, in NumPy or JAX. The result is the last points and
-    their values.
+    their values. Without ``normalise``, it gives the steps of a unit stride in place of gradients.
     """
     numpy = namespace(points)
 
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         points, values, gradients, strides, taken = carry
-        norms = numpy.linalg.norm(gradients, axis=1) + 1e-30
+        norms = numpy.linalg.norm(gradients, axis=1) + 1e-30 if normalise else 1
         trial = points + (strides / norms)[:, None] * gradients
         new_values, new_gradients = height(trial)
         gained = new_values > values

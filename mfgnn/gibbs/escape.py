@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.embedding.tiles import matmul
-from mfgnn.gibbs.density import climb, starts
-from mfgnn.gibbs.family import log_gaussian
+from mfgnn.gibbs.backend import only_if
+from mfgnn.gibbs.density import Density, climb, starts
 from mfgnn.gibbs.measure import GibbsMeasure
+from mfgnn.gibbs.narrow_peaks import narrow_peaks
 
 _SCOUTS, _STEPS = 32, 16
 # A peak's mass is guessed from its height alone, and may be overstated by about this factor.
@@ -22,15 +23,7 @@ def has_escaped(measure: GibbsMeasure, least_mass: float) -> jax.Array:
     types, coefficients = (
         part.astype(jnp.float32) for part in (measure._types, measure._coefficients)
     )
-
-    def field_at(points: jax.Array) -> jax.Array:
-        return matmul(family.model.activate(matmul(family.inner(points), types.T)), coefficients)
-
-    def height(points: jax.Array) -> tuple[jax.Array, jax.Array]:
-        field, pullback = jax.vjp(field_at, points)
-        tilt, mean, _ = family.output.cumulants(field)
-        return log_gaussian(points) + tilt, pullback(mean)[0] - points
-
+    height = Density(family, types, coefficients, 0.0).height
     peaks, heights = climb(height, starts(types, _SCOUTS, np.random.default_rng(0)), _STEPS)
 
     # Each peak is taken to be as wide as the prior.
@@ -46,3 +39,12 @@ def has_escaped(measure: GibbsMeasure, least_mass: float) -> jax.Array:
         fall = jnp.square(latent).sum(axis=1) / 2
         escaped |= jnp.any((family.output.cumulants(measure._field)[0] >= fall) & (fall > 0))
     return escaped
+
+
+def misses_narrow_peak(measure: GibbsMeasure, least_mass: float) -> jax.Array:
+    """Whether the features are large, and make a peak of this mass that the rule does not see."""
+
+    def search() -> jax.Array:
+        return narrow_peaks(measure, least_mass, 2 * _SCOUTS, np.random.default_rng(0)).missed.any()
+
+    return only_if(measure._family.has_large_features(measure._types), search, jnp.asarray(False))

@@ -19,6 +19,8 @@ from mfgnn.model.priors import Gaussian, Prior, Uniform
 
 # Activations in one tile: a megabyte, which stays in a core's cache.
 _TILE = 2**17
+# Features are large, or very large, if u·z has a standard deviation above this under the prior.
+LARGE, VERY_LARGE = 8.0, 30.0
 
 
 class Masses(NamedTuple):
@@ -84,11 +86,35 @@ class Family:
         special = scipy.special if namespace(latent) is np else jax.scipy.special
         return self.prior.low + (self.prior.high - self.prior.low) * special.ndtr(latent)
 
-    def inner_slope(self, latent: np.ndarray) -> np.ndarray | float:
-        """du/dx."""
+    def latent(self, inner: Any, *, margin: Any = 1e-15) -> Any:
+        """The inverse of `inner`, for points kept this share of a box's width inside its walls."""
+        if isinstance(self.prior, Gaussian):
+            return inner / self.prior.std
+        numpy = namespace(inner)
+        special = scipy.special if numpy is np else jax.scipy.special
+        share = (inner - self.prior.low) / (self.prior.high - self.prior.low)
+        return special.ndtri(numpy.clip(share, margin, 1 - margin))
+
+    def inner_slope(self, latent: Any) -> Any:
+        """du/dx, in NumPy or JAX."""
         if isinstance(self.prior, Gaussian):
             return self.prior.std
-        return (self.prior.high - self.prior.low) * np.exp(log_gaussian(latent[..., None]))
+        return self.inner_scale * namespace(latent).exp(-(latent**2) / 2)
+
+    @property
+    def inner_scale(self) -> float:
+        """The largest du/dx."""
+        if isinstance(self.prior, Gaussian):
+            return self.prior.std
+        return (self.prior.high - self.prior.low) / math.sqrt(2 * math.pi)
+
+    def feature_scale(self, types: Any) -> Any:
+        """The largest standard deviation of u·z under the prior, with a box taken as a Gaussian."""
+        return self.inner_scale * namespace(types).linalg.norm(types, axis=1).max()
+
+    def has_large_features(self, types: Any, threshold: float = LARGE) -> Any:
+        """Whether the activation bends within distances much shorter than the prior's width."""
+        return (self.feature_scale(types) > threshold) & (self.model.activation != "linear")
 
     def log_prior(self, params: Any) -> Any:
         """log π of neurons along the last axis, in NumPy or JAX."""

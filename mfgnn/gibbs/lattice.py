@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mfgnn.gibbs.backend import log_sum_exp
+from mfgnn.gibbs.density import Density
 from mfgnn.gibbs.family import log_gaussian
 from mfgnn.gibbs.rules import Rule
 
@@ -19,10 +20,10 @@ LARGEST_DIMENSION = 3
 # The size of a rule is the number of its points in a ball that holds the prior.
 _PRIOR_RADIUS = 5.5
 # Spacings differ by up to this factor, so that no error is common to all the lattices.
-_SPREAD = 1.08
+SPREAD = 1.08
 # Points are picked from a cube of candidates, which may be this many times the limit on the rule.
 _OVERSAMPLING, _MOST_CANDIDATES = 16, 2**23
-_LARGEST_RADIUS = 1e3
+LARGEST_RADIUS = 1e3
 
 
 class Lattices(NamedTuple):
@@ -31,9 +32,9 @@ class Lattices(NamedTuple):
     at_limit: bool
     """Whether it is coarser than was asked for, so that asking for more would not help."""
 
-    def misses(self, peaks: np.ndarray, log_density: np.ndarray, negligible: float) -> np.ndarray:
-        """Which peaks carry mass, but lie where the rule has no points."""
-        dimension = peaks.shape[1]
+    def misses(self, density: Density, peaks: np.ndarray, negligible: float) -> bool:
+        """Whether a peak carries mass, but lies where the rule has no points."""
+        dimension, log_density = peaks.shape[1], density.log(peaks)
         missed = log_density + dimension * math.log(self.spacing) > math.log(100 * negligible)
         points = self.rule.latent
         norms = np.square(points).sum(axis=1)
@@ -41,7 +42,7 @@ class Lattices(NamedTuple):
             # The mirror image of a point stands for it as well, or else is merely another point.
             nearest = (norms - 2 * np.abs(points @ peaks[index])).min()
             missed[index] = nearest + peaks[index] @ peaks[index] > dimension * self.spacing**2
-        return missed
+        return bool(missed.any())
 
 
 def lattices(
@@ -65,20 +66,17 @@ def lattices(
     spacing = (_ball(dimension, _PRIOR_RADIUS) * count / share / size) ** (1 / dimension)
     most_per_axis = min(_OVERSAMPLING * limit, _MOST_CANDIDATES) ** (1 / dimension)
     latent, log_weights, fringe, finest = [], [], [], spacing
-    for stretch in np.geomspace(_SPREAD**-0.5, _SPREAD**0.5, count):
+    for stretch in np.geomspace(SPREAD**-0.5, SPREAD**0.5, count):
         while True:
             finest = max(finest, 2 * radius / most_per_axis)
             step = stretch * finest
             points = _lattice(dimension, step, radius, mirrored, generator)
-            values = log_density(points) + math.log(share * step**dimension)
-            # A peak that the last rule lacked can outweigh all that it had. That part is not scaled
-            # down, or it would be dropped, and the solver would jump from peak to peak.
-            mass = np.exp(np.minimum(values - min(log_sum_exp(values), 0), 0))
+            mass = cell_masses(log_density(points) + math.log(share * step**dimension))
             edge = np.linalg.norm(points, axis=1) > radius - max(step, radius / 12)
             order = np.argsort(mass)
             lighter = np.cumsum(mass[order])
             kept = order[lighter > negligible]
-            if mass[edge].sum() > 3 * negligible and radius < _LARGEST_RADIUS:
+            if mass[edge].sum() > 3 * negligible and radius < LARGEST_RADIUS:
                 radius *= 1.15
             elif count * len(kept) > limit:
                 finest *= (1.05 * count * len(kept) / limit) ** (1 / dimension)
@@ -91,6 +89,13 @@ def lattices(
         latent.append(points[kept])
         fringe.append((lighter[lighter > negligible] < 10 * negligible) | edge[kept])
     return Lattices(Rule.mean_of(latent, log_weights, fringe), step, finest > spacing)
+
+
+def cell_masses(log_masses: np.ndarray) -> np.ndarray:
+    """The masses by which points are kept, from a density that was normalised on the last rule."""
+    # A peak that the last rule lacked can outweigh all that it had. That part is not scaled down,
+    # or it would be dropped, and the solver would jump from peak to peak.
+    return np.exp(np.minimum(log_masses - min(log_sum_exp(log_masses), 0), 0))
 
 
 def _ball(dimension: int, radius: float) -> float:

@@ -26,6 +26,12 @@ class Rule(NamedTuple):
         parts = np.vstack([np.concatenate(fringe), owner == np.arange(len(latent))[:, None]])
         return cls(np.concatenate(latent), np.concatenate(log_weights) - np.log(len(latent)), parts)
 
+    def normalised(self) -> "Rule":
+        """With weights for which each of the rules gives the prior a mass of exactly 1."""
+        rules = self.parts[1:]
+        excess = np.log(len(rules) * (rules @ np.exp(self.log_weights)))
+        return self._replace(log_weights=self.log_weights - excess @ rules)
+
     def padded(self, size: int) -> "Rule":
         """With points of no weight added."""
         extra = (0, size - len(self.latent))

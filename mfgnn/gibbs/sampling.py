@@ -6,7 +6,7 @@ import numpy as np
 
 from mfgnn.errors import InputError
 from mfgnn.gibbs.density import Density
-from mfgnn.gibbs.mixture import fit_mixture
+from mfgnn.gibbs.mixture import fit_mixture, scale_mixture
 
 # The mass that may lie above the envelope, which bounds the error of the law in total variation.
 _CUT_OFF = 1e-5
@@ -24,7 +24,11 @@ def draw(
 ) -> np.ndarray:
     """``size`` neurons by rejection, with an envelope fitted to the masses on a rule's points."""
     family, known = density.family, density.log(latent, field)
-    proposal = fit_mixture(latent, mass, known, mirrored=family.mirrored, generator=generator)
+    is_large = family.has_large_features(density.types)
+    scales = scale_mixture(family, density.types) if is_large else None
+    proposal = fit_mixture(
+        latent, mass, known, mirrored=family.mirrored, generator=generator, scales=scales
+    )
     ceiling = _ceiling(known - proposal.log_density(latent), mass)
     if not abs(ceiling) < math.log(_MOST_TRIALS_EACH):
         raise InputError(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mfgnn.gibbs.adaptation import Design, Designer
-from mfgnn.gibbs.family import Family
+from mfgnn.gibbs.family import VERY_LARGE, Family
 from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.gibbs.newton import Dual, Errors, State, prediction_scale
 from mfgnn.gibbs.risk import Terms
@@ -21,6 +21,8 @@ LEAST_EFFECTIVE = 100
 _FIRST_SIZE = 4096
 # A stage of the path in α moves the measure by about this KL, which its rule still covers.
 _STAGE_KL = 1.0
+# The least mass of a narrow peak that the next stage must cover.
+_STAGE_MASS = 0.01
 _MOST_STAGES, _MOST_ROUNDS, _MOST_DIVERGENCES = 60, 16, 3
 _LARGEST_GAP = 1e-8
 # A rule is made for tails no heavier than this; see `Density.growth`.
@@ -50,6 +52,9 @@ class Search:
         self.family = Family.of(problem.model, problem.prior)
         self.types = StandIn(problem.embedding)
         exact = self.types.exact
+        if self.family.has_large_features(exact.types, VERY_LARGE):
+            # A skeleton is fitted where the mass is known to be, and would hide narrow peaks.
+            self.types.retire()
         self.max_points = max_points or _affordable_points(*exact.types.shape)
         # Fixed, so that a problem has one answer. The error estimate covers this randomness.
         self._generator = np.random.default_rng(0)
@@ -71,6 +76,8 @@ class Search:
             bar.update(self._rules, detail=f"alpha {alpha:.3g}")
             if alpha == dual.alpha:
                 break
+            if not self._designer.on_grids:
+                self._designer.misses_narrow_peak(measure, _STAGE_MASS)
             if state.masses.effective_sample_size < 3 * LEAST_EFFECTIVE:
                 if design.at_limit:
                     break
@@ -137,10 +144,13 @@ class Search:
             return outcome, None
         if density.growth(self._generator) >= 1:
             return outcome._replace(fault="diverges"), None
+        narrow = self._designer.misses_narrow_peak(outcome.measure, self.tolerance / 3)
+        if narrow and fault in ("", "coarse"):
+            outcome = outcome._replace(fault=(fault := "missed"))
         if fault and outcome.state.masses.kl < _STAGE_KL:
             return outcome, None
         peaks = density.peaks(self._generator)
-        if not fault and design.misses(peaks, density.log(peaks), self._designer.negligible).any():
+        if not fault and design.misses(density, peaks, self._designer.negligible):
             fault = "missed"
         return outcome._replace(fault=fault), peaks
 

@@ -1,4 +1,4 @@
-"""Scrambled Sobol points drawn through a proposal, for four dimensions and more."""
+"""Scrambled Sobol points drawn through a proposal, for dimensions that grids cannot fill."""
 
 import math
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.special
 
+from mfgnn.gibbs.density import Density
 from mfgnn.gibbs.family import log_gaussian
 from mfgnn.gibbs.mixture import Mixture
 from mfgnn.gibbs.rules import Rule
@@ -19,9 +20,10 @@ class SobolPoints(NamedTuple):
     proposal: Mixture
     at_limit: bool
 
-    def misses(self, peaks: np.ndarray, log_density: np.ndarray, negligible: float) -> np.ndarray:
-        """Which peaks carry mass, but can expect too few points to show it."""
-        return _starved(self.proposal, len(self.rule.latent), peaks, log_density, 100 * negligible)
+    def misses(self, density: Density, peaks: np.ndarray, negligible: float) -> bool:
+        """Whether a peak carries mass, but can expect too few points to show it."""
+        size, log_density = len(self.rule.latent), density.log(peaks)
+        return bool(_starved(self.proposal, size, peaks, log_density, 100 * negligible).any())
 
 
 def sobol_points(
@@ -48,7 +50,9 @@ def sobol_points(
         starved = _starved(proposal, size // 4, peaks, log_density, 10 * negligible)
         if not starved.any() or proposal.slots.max() == 1:
             break
-        proposal = proposal.with_peak(peaks[starved][log_density[starved].argmax()])
+        proposal = proposal.with_peak(
+            peaks[starved][log_density[starved].argmax()], np.eye(len(axes))
+        )
     latent = []
     for _ in range(count):
         uniform = qmc.Sobol(len(axes), bits=_BITS, rng=generator).random(size // count)

@@ -10,9 +10,11 @@ import numpy as np
 from mfgnn.arguments import count, positive
 from mfgnn.errors import InputError
 from mfgnn.gibbs.backend import is_traced
+from mfgnn.gibbs.family import LARGE, Family
 from mfgnn.gibbs.risk import Terms, check_convex, host_terms
 from mfgnn.gibbs.search import Search, Start
 from mfgnn.gibbs.solution import GibbsSolution
+from mfgnn.gibbs.tables import Kernel
 from mfgnn.measure.problem import Problem
 from mfgnn.progress import Progress
 
@@ -105,6 +107,7 @@ def solve(
         f"error {f'{error:.1e}' if known else 'unknown'}, duality gap {gap:.0e}, effective sample "
         f"size {effective:,.0f} of {size:,} points"
     )
+    advice = scaling_advice(problem) if fault else ""
     return GibbsSolution(
         measure=dataclasses.replace(measure, converged=not fault),
         predictions=state.predictions,
@@ -119,7 +122,18 @@ def solve(
         num_points=size,
         duality_gap=gap,
         converged=not fault,
-        message=_FAULTS.get(fault, "Converged ({figures}).").format(figures=figures),
+        message=_FAULTS.get(fault, "Converged ({figures}).").format(figures=figures) + advice,
+    )
+
+
+def scaling_advice(problem: Problem) -> str:
+    """What to add to the message of a failure if the features are large, and otherwise nothing."""
+    family = Family.of(problem.model, problem.prior)
+    if (scale := family.feature_scale(Kernel.of(problem.embedding).types)) <= LARGE:
+        return ""
+    return (
+        f" The features are large for the prior (u·z has a standard deviation of up to {scale:.3g})"
+        ", which makes peaks narrow: load or convert the data with scale=True."
     )
 
 

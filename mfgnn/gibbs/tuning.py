@@ -17,6 +17,7 @@ from mfgnn.gibbs.risk import Terms, host_terms
 from mfgnn.gibbs.rules import Rule
 from mfgnn.gibbs.search import LEAST_EFFECTIVE, Search
 from mfgnn.gibbs.stand_in import skeleton_around
+from mfgnn.gibbs.tables import Kernel
 from mfgnn.measure.problem import Problem
 from mfgnn.progress import Progress
 
@@ -56,11 +57,17 @@ def shared_rule(
     # Scouting is dear, and a resample that stays near the prior has the peaks of the problem.
     scouted = [measures[0], *(each for each in measures[1:] if each.kl_to_prior > 1)]
     peaks = np.concatenate([each._density.peaks(generator) for each in scouted])
-    size, count = _SMALLEST, 2 if designer.on_lattices else 4
+    size = _SMALLEST
     while True:
+        # Two rules can agree by chance where large features leave few points on each peak.
+        count = 2 if designer.on_grids and not designer.has_large_features else 4
         design = designer.design(measures, size, max_points, peaks=peaks, count=count)
         rule = design.rule
         states, error = _solve_each(search.dual(rule), samples, states, tolerance)
+        if designer.has_large_features and error <= tolerance:
+            solved = (search.measure(state, rule) for state in states)
+            if [each for each in solved if designer.misses_narrow_peak(each, tolerance / 10)]:
+                error = math.inf
         if error <= tolerance / _MARGIN or design.at_limit:
             return rule.padded(min(_round_up(len(rule.latent)), max_points)), error
         if len(rule.latent) >= len(measures[0]._latent):
@@ -70,12 +77,15 @@ def shared_rule(
 
 def shared_skeleton(problem: Problem, rule: Rule, tolerance: float) -> NodeTypes | None:
     """A skeleton for the whole region of a rule, or None if none pays."""
+    family = Family.of(problem.model, problem.prior)
+    if family.has_large_features(Kernel.of(problem.embedding).types):
+        # It would be fitted where the weights are large, which they are not at a narrow peak.
+        return None
     latent, log_weights = np.asarray(rule.latent), np.asarray(rule.log_weights, np.float64)
     # Between the prior, which the weights describe, and an even spread over the rule's points.
     chance = np.exp((log_weights - log_weights.max()) / 2)
     drawn = np.random.default_rng(0).choice(latent, 2048, p=chance / chance.sum())
-    inner = Family.of(problem.model, problem.prior).inner(drawn)
-    return skeleton_around(problem.embedding, inner, tolerance)
+    return skeleton_around(problem.embedding, family.inner(drawn), tolerance)
 
 
 def _solve_each(

@@ -12,15 +12,15 @@ import jax.numpy as jnp
 from mfgnn.arguments import count
 from mfgnn.embedding.base import Embedding
 from mfgnn.errors import InputError
-from mfgnn.gibbs.escape import has_escaped
-from mfgnn.gibbs.family import Family
+from mfgnn.gibbs.escape import has_escaped, misses_narrow_peak
+from mfgnn.gibbs.family import LARGE, Family
 from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.gibbs.newton import Dual, prediction_scale
 from mfgnn.gibbs.risk import check_convex, risk_terms
 from mfgnn.gibbs.rules import Rule
 from mfgnn.gibbs.search import LEAST_EFFECTIVE
-from mfgnn.gibbs.solver import check_problem, checked_tolerance
-from mfgnn.gibbs.tables import as_node_types
+from mfgnn.gibbs.solver import check_problem, checked_tolerance, scaling_advice
+from mfgnn.gibbs.tables import Kernel, as_node_types
 from mfgnn.gibbs.traced import TracedTable
 from mfgnn.gibbs.tuning import shared_rule, shared_skeleton
 from mfgnn.learners.base import Fit, Learner
@@ -46,6 +46,7 @@ class Exact(Learner):
     max_points: int = 2**16
     _rule: Rule | None = dataclasses.field(default=None, init=False)
     _family: Family | None = dataclasses.field(default=None, init=False)
+    _checks_narrow_peaks: bool = dataclasses.field(default=False, init=False)
 
     float64: ClassVar[bool] = True
 
@@ -64,11 +65,14 @@ class Exact(Learner):
         if not error <= self.tolerance:
             warnings.warn(
                 f"A rule of {len(rule.latent):,} points leaves an error of {error:.1e}, so fits "
-                "will not converge. Raise max_points or tolerance, lower alpha, or use Langevin.",
+                "will not converge. Raise max_points or tolerance, lower alpha, or use Langevin."
+                + scaling_advice(problem),
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return self.tree_unflatten((self.tolerance, self.max_points, family), (rule,))
+        # The check is slow to compile, so it is left out if the features are far from large.
+        checks = bool(family.has_large_features(Kernel.of(problem.embedding).types, LARGE / 2))
+        return self.tree_unflatten((self.tolerance, self.max_points, family, checks), (rule,))
 
     def prepare(self, problem: Problem) -> Problem:
         """The problem on a skeleton of its node types, if one is accurate enough and pays."""
@@ -81,19 +85,26 @@ class Exact(Learner):
         It runs in float64 under ``jax.enable_x64``, which divergences between two close fits need,
         and otherwise in float32.
         """
-        return _fit(self._rule_for(problem), problem, self.tolerance)
+        return _fit(self._rule_for(problem), problem, self.tolerance, self._checks_narrow_peaks)
 
     def __repr__(self) -> str:
         points = "" if self._rule is None else f", {self._rule.log_weights.shape[-1]:,} points"
         return f"Exact(tolerance={self.tolerance:g}{points})"
 
     def tree_flatten(self) -> tuple[tuple[Rule | None], tuple[Any, ...]]:
-        return (self._rule,), (self.tolerance, self.max_points, self._family)
+        return (self._rule,), (
+            self.tolerance,
+            self.max_points,
+            self._family,
+            self._checks_narrow_peaks,
+        )
 
     @classmethod
     def tree_unflatten(cls, structure: tuple[Any, ...], children: tuple[Rule | None]) -> Self:
         learner = cls(tolerance=structure[0], max_points=structure[1])
-        vars(learner).update(_family=structure[2], _rule=children[0])
+        vars(learner).update(
+            _family=structure[2], _checks_narrow_peaks=structure[3], _rule=children[0]
+        )
         return learner
 
     def _rule_for(self, problem: Problem) -> Rule:
@@ -108,8 +119,8 @@ class Exact(Learner):
         return self._rule
 
 
-@functools.partial(jax.jit, static_argnames="tolerance")
-def _fit(rule: Rule, problem: Problem, tolerance: float) -> Fit:
+@functools.partial(jax.jit, static_argnames=("tolerance", "checks_narrow_peaks"))
+def _fit(rule: Rule, problem: Problem, tolerance: float, checks_narrow_peaks: bool) -> Fit:
     family = Family.of(problem.model, problem.prior)
     rule = Rule(*(jnp.asarray(part, float) for part in rule))
     embedding: Embedding = problem.embedding
@@ -128,4 +139,8 @@ def _fit(rule: Rule, problem: Problem, tolerance: float) -> Fit:
     known = rule.latent, rule.log_weights, state.field
     measure = GibbsMeasure(*tilt, *known, family.model, family.prior, problem.schema)
     converged = solved & resolved & ~has_escaped(measure, tolerance / 30)
+    if checks_narrow_peaks:
+        converged &= ~misses_narrow_peak(measure, tolerance / 3)
+    else:
+        converged &= ~family.has_large_features(measure._types, 2 * LARGE)
     return Fit(dataclasses.replace(measure, converged=converged), converged)
