@@ -18,7 +18,7 @@ from mfgnn.gibbs.tables import Kernel
 
 Design = Lattices | GradedGrids | SobolPoints
 
-_NARROW_STARTS, _MOST_NARROW_PEAKS = 128, 12
+_NARROW_STARTS, _MOST_NARROW_PEAKS = 192, 12
 
 
 class Designer:
@@ -32,7 +32,7 @@ class Designer:
         self.has_large_features = bool(family.has_large_features(kernel.types))
         self._types = kernel.types
         self._is_graded = self.has_large_features and self.dimension <= LARGEST_GRADED_DIMENSION
-        self._is_multiscale = family.has_large_features(kernel.types, VERY_LARGE)
+        self._is_multiscale = bool(family.has_large_features(kernel.types, VERY_LARGE))
         # Narrow peaks that earlier rules missed, the latest first, each with the root of its shape.
         self._narrow: list[tuple[np.ndarray, np.ndarray]] = []
         usage = np.abs(kernel.pooling).sum(axis=0)
@@ -43,10 +43,8 @@ class Designer:
         """Whether rules are lattices or graded grids, and not Sobol points."""
         return self._is_graded or (self.dimension <= LARGEST_DIMENSION and not self._is_multiscale)
 
-    def misses_narrow_peak(self, measure: GibbsMeasure, least_mass: float) -> bool:
-        """Whether the measure's rule misses a peak of large features. Later rules will cover it."""
-        if not self.has_large_features:
-            return False
+    def add_missed_peaks(self, measure: GibbsMeasure, least_mass: float) -> bool:
+        """Keeps for later rules the narrow peaks that the measure's rule misses; True if any."""
         peaks = narrow_peaks(measure, least_mass, _NARROW_STARTS, self.generator)
         found: list[tuple[np.ndarray, np.ndarray]] = []
         for peak, root in zip(peaks.latent[peaks.missed], peaks.roots[peaks.missed], strict=True):

@@ -21,7 +21,7 @@ from mfgnn.gibbs.measure import GibbsMeasure
 _STEPS = 32
 _METRIC_TYPES = 128
 # A rule has seen a peak if its points there add up to this many at the peak's full height.
-_LEAST_HITS = 0.5
+_LEAST_HITS = 1.0
 
 
 class NarrowPeaks(NamedTuple):
@@ -66,7 +66,9 @@ def narrow_peaks(
     peaks, heights = climb(height, starts, _STEPS, normalise=False)
     log_masses = heights + len(identity) / 2 * math.log(2 * math.pi) - density.log_normaliser
     _, inverse, rows, _ = metric(peaks)
-    windows = numpy.linalg.qr(rows, mode="r")
+    # Points count as near a peak along the axes on which the activations change, and outwards.
+    outwards = peaks / numpy.sqrt(1 + (peaks**2).sum(axis=1, keepdims=True))
+    windows = numpy.linalg.qr(numpy.concatenate([rows, outwards[:, None]], axis=1), mode="r")
     tilts = density.height(peaks)[0] - log_gaussian(peaks)
     on_rule = family.output.cumulants(measure._field)[0]
     on_rule = numpy.where(measure._log_weights > -math.inf, on_rule, -math.inf)
@@ -96,9 +98,11 @@ def _resampled_types(density: Density) -> Any:
 
 
 def _starts(family: Family, types: Any, count: int, generator: np.random.Generator) -> Any:
-    """Draws from the prior: half shrunk to each scale of the types, half moved to a hyperplane."""
+    """Random points: half shrunk to each scale of the types, and half moved to a hyperplane."""
     numpy, half = namespace(types), count // 2
-    normal = generator.standard_normal((count, types.shape[1]))
+    # A slab can hold a peak far out along it.
+    widening = np.resize([1, 2, 4], (count, 1))
+    normal = widening * generator.standard_normal((count, types.shape[1]))
     inner = family.inner(numpy.asarray(normal, types.dtype))
     _, sizes, axes = numpy.linalg.svd(types / math.sqrt(len(types)), full_matrices=False)
     largest = family.feature_scale(types) + 1

@@ -82,7 +82,7 @@ class Dual(NamedTuple):
 
         It stops when the measure that the state induces has, to first order, predictions within
         ``precision`` of its own (relative to the largest, if that is above 1), and the duality gap
-        is under ``gap``.
+        is under ``gap``; and when higher orders add little to that gap.
         """
         numpy = namespace(state)
 
@@ -92,7 +92,15 @@ class Dual(NamedTuple):
             moved = covariance(residual)
             scale = prediction_scale(state)
             close = abs(moved).max() <= precision * scale
-            done = close & ((residual * moved).sum() / (2 * self.alpha) <= gap * scale**2)
+            divergence = (residual * moved).sum() / 2
+            close &= divergence / self.alpha <= gap * scale**2
+
+            def is_quadratic() -> Any:
+                # Points of negligible mass add nothing to the covariance, but a large residual can
+                # give them all the mass.
+                return self.alpha * self.duality_gap(state) <= 2 * abs(divergence) + 10 * precision
+
+            done = only_if(close, is_quadratic, close)
 
             def advance() -> tuple[State, Any, Any]:
                 direction = self.direction(state, covariance, moved)
@@ -104,6 +112,14 @@ class Dual(NamedTuple):
 
         start = state, numpy.asarray(False), numpy.asarray(0)
         return while_loop(lambda carry: ~carry[1] & (carry[2] < _MOST_STEPS), step, start)[:2]
+
+    def induced(self, state: State) -> State:
+        """The state at θ = −α·w·ℓ'(f).
+
+        At the optimum it is the same measure on the rule, but may differ where that has no points.
+        """
+        residual = self.residual(state)
+        return self.at(state.coefficients - residual, state.field - self.table.field(residual))
 
     def duality_gap(self, state: State) -> Any:
         """V(m) − D(g(m)), which is KL(m ‖ the measure that m induces)/α."""

@@ -52,15 +52,17 @@ class Search:
         self.family = Family.of(problem.model, problem.prior)
         self.types = StandIn(problem.embedding)
         exact = self.types.exact
-        if self.family.has_large_features(exact.types, VERY_LARGE):
-            # A skeleton is fitted where the mass is known to be, and would hide narrow peaks.
-            self.types.retire()
         self.max_points = max_points or _affordable_points(*exact.types.shape)
         # Fixed, so that a problem has one answer. The error estimate covers this randomness.
         self._generator = np.random.default_rng(0)
         self._designer = Designer(self.family, exact, min(tolerance, 1e-2) / 1e3, self._generator)
         self._size = _FIRST_SIZE
         self._rules = 0
+        if self.family.has_large_features(exact.types, VERY_LARGE):
+            # A skeleton is fitted where the mass is known to be, and would hide narrow peaks.
+            self.types.retire()
+            # A proposal for every scale has many components to share the points between.
+            self._size *= 1 if self._designer.on_grids else 4
 
     def follow(self, start: Start | None, bar: Progress) -> tuple[Dual, State]:
         """A rough solution, reached in stages of α with a new small rule for each."""
@@ -77,7 +79,7 @@ class Search:
             if alpha == dual.alpha:
                 break
             if not self._designer.on_grids:
-                self._designer.misses_narrow_peak(measure, _STAGE_MASS)
+                self.misses_narrow_peak(dual._replace(alpha=alpha), state, _STAGE_MASS)
             if state.masses.effective_sample_size < 3 * LEAST_EFFECTIVE:
                 if design.at_limit:
                     break
@@ -116,15 +118,24 @@ class Search:
         known = rule.latent, rule.log_weights, state.field
         return GibbsMeasure(*tilt, *known, family.model, family.prior, self.problem.schema)
 
+    def misses_narrow_peak(self, dual: Dual, state: State, least_mass: float) -> bool:
+        """Whether large features make a peak that the rule misses. Later rules will cover it."""
+        if not self._designer.has_large_features:
+            return False
+        induced = self.measure(dual.induced(state), dual.rule)
+        return self._designer.add_missed_peaks(induced, least_mass)
+
     def _solve(self, rule: Rule, coefficients: np.ndarray) -> Outcome:
         dual = self.dual(rule)
         state, solved = dual.solve(dual.at(coefficients), precision=self.tolerance / 30, gap=1e-10)
         errors, gap = dual.errors(state), abs(float(dual.duality_gap(state)))
         scale, effective = prediction_scale(state), state.masses.effective_sample_size
+        finite = np.isfinite(errors.largest + state.risk)
         faults = {
-            "overflow": not np.isfinite(errors.largest + state.risk),
+            "overflow": not finite,
             "few": effective < LEAST_EFFECTIVE,
             "newton": not (solved and gap <= _LARGEST_GAP * scale**2),
+            "missed": finite and self.misses_narrow_peak(dual, state, self.tolerance / 3),
             "coarse": errors.largest > self.tolerance * scale,
         }
         fault = next((name for name, holds in faults.items() if holds), "")
@@ -144,9 +155,6 @@ class Search:
             return outcome, None
         if density.growth(self._generator) >= 1:
             return outcome._replace(fault="diverges"), None
-        narrow = self._designer.misses_narrow_peak(outcome.measure, self.tolerance / 3)
-        if narrow and fault in ("", "coarse"):
-            outcome = outcome._replace(fault=(fault := "missed"))
         if fault and outcome.state.masses.kl < _STAGE_KL:
             return outcome, None
         peaks = density.peaks(self._generator)

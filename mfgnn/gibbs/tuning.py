@@ -63,11 +63,13 @@ def shared_rule(
         count = 2 if designer.on_grids and not designer.has_large_features else 4
         design = designer.design(measures, size, max_points, peaks=peaks, count=count)
         rule = design.rule
-        states, error = _solve_each(search.dual(rule), samples, states, tolerance)
+        dual = search.dual(rule)
+        states, error = _solve_each(dual, samples, states, tolerance)
         if designer.has_large_features and error <= tolerance:
-            solved = (search.measure(state, rule) for state in states)
-            if [each for each in solved if designer.misses_narrow_peak(each, tolerance / 10)]:
-                error = math.inf
+            for terms, state in zip(samples, states, strict=True):
+                induced = search.measure(dual._replace(terms=terms).induced(state), rule)
+                if designer.add_missed_peaks(induced, tolerance / 10):
+                    error = math.inf
         if error <= tolerance / _MARGIN or design.at_limit:
             return rule.padded(min(_round_up(len(rule.latent)), max_points)), error
         if len(rule.latent) >= len(measures[0]._latent):

@@ -15,7 +15,7 @@ from mfgnn.errors import InputError
 from mfgnn.gibbs.escape import has_escaped, misses_narrow_peak
 from mfgnn.gibbs.family import LARGE, Family
 from mfgnn.gibbs.measure import GibbsMeasure
-from mfgnn.gibbs.newton import Dual, prediction_scale
+from mfgnn.gibbs.newton import Dual, State, prediction_scale
 from mfgnn.gibbs.risk import check_convex, risk_terms
 from mfgnn.gibbs.rules import Rule
 from mfgnn.gibbs.search import LEAST_EFFECTIVE
@@ -135,12 +135,16 @@ def _fit(rule: Rule, problem: Problem, tolerance: float, checks_narrow_peaks: bo
     resolved &= state.masses.effective_sample_size >= LEAST_EFFECTIVE / 4
 
     nodes = as_node_types(embedding)
-    tilt = nodes.points.T, nodes.pooling.spread(state.coefficients)
-    known = rule.latent, rule.log_weights, state.field
-    measure = GibbsMeasure(*tilt, *known, family.model, family.prior, problem.schema)
+
+    def measure_of(state: State) -> GibbsMeasure:
+        tilt = nodes.points.T, nodes.pooling.spread(state.coefficients)
+        known = rule.latent, rule.log_weights, state.field
+        return GibbsMeasure(*tilt, *known, family.model, family.prior, problem.schema)
+
+    measure = measure_of(state)
     converged = solved & resolved & ~has_escaped(measure, tolerance / 30)
     if checks_narrow_peaks:
-        converged &= ~misses_narrow_peak(measure, tolerance / 3)
+        converged &= ~misses_narrow_peak(measure_of(dual.induced(state)), tolerance / 3)
     else:
         converged &= ~family.has_large_features(measure._types, 2 * LARGE)
     return Fit(dataclasses.replace(measure, converged=converged), converged)
