@@ -1,5 +1,6 @@
 """What is saved comes back whole, and works on new graphs."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -91,3 +92,22 @@ def test_files_of_format_one_give_what_they_gave_when_they_were_written(tmp_path
     problem = mf.Problem(data, mf.GCN(), 5.0)
     resumed = simulate(problem, 40, num_particles=8, step_size=None, checkpoint=checkpoint)
     np.testing.assert_array_equal(resumed.history.risk[:-1], run.history.risk)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scaled(mf.GCN):
+    scale: float = 2.0
+
+    def activate(self, inputs):
+        return super().activate(self.scale * inputs)
+
+
+def test_a_subclass_of_a_network_is_passed_in_again(small, tmp_path):
+    problem = mf.Problem(small, Scaled(), 1.0)
+    run = simulate(problem, 10, checkpoint=tmp_path / "run")
+    restored = mf.restore(tmp_path / "run", model=Scaled())
+    np.testing.assert_array_equal(restored.measure.predict(small), problem.predict(run.measure))
+    assert simulate(problem, 20, checkpoint=tmp_path / "run").num_steps == 20
+    for other in (None, Scaled(scale=3.0), mf.GCN()):
+        with pytest.raises(ValueError, match=r"particles of Scaled\(.*Pass that neuron"):
+            mf.restore(tmp_path / "run", model=other)

@@ -1,7 +1,5 @@
 """Saves a simulation as a run plus what it needs to go on, and picks it up again."""
 
-import dataclasses
-import hashlib
 import os
 import time
 import warnings
@@ -12,32 +10,36 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arguments import positive
+from mfgnn.dynamics.average import Draw, Snapshot
 from mfgnn.dynamics.encoding import decode_run, encode_run
+from mfgnn.dynamics.identity import Identity
 from mfgnn.dynamics.recording import unstack_time
 from mfgnn.dynamics.replicas import place, to_host
+from mfgnn.dynamics.run import Run
+from mfgnn.dynamics.settings import GRID
 from mfgnn.dynamics.simulation import Simulation
-from mfgnn.dynamics.start import describe
-from mfgnn.dynamics.stationarity import Mixing
 from mfgnn.dynamics.step_size import Check
 from mfgnn.embedding.node_types import NodeTypes
 from mfgnn.embedding.pooling import DensePooling
 from mfgnn.errors import InputError
+from mfgnn.measure.encoding import Arrays, nest, part
 from mfgnn.model.networks import Network
 from mfgnn.storage.archive import Archive, read_archive, write_archive
 from mfgnn.storage.atomic import check_target
 
-_COUNTERS = ("step", "due", "time", "accepted", "stopped")
+_COUNTERS = ("step", "due", "time", "accepted")
+_CONTROLS = ("step_size", "last_unstable", "ceiling")
+_TRACES = ("trace", "totals", "temperatures")
+_ADVICE = "Choose another file, or ask to overwrite it."
 
 
 class Checkpoints:
     """One file, replaced atomically as a simulation goes on. The first host writes it."""
 
-    def __init__(
-        self, simulation: Simulation, path: str | os.PathLike, seconds: float, observed: bool
-    ) -> None:
+    def __init__(self, simulation: Simulation, path: str | os.PathLike, seconds: float) -> None:
         self._simulation, self._path = simulation, check_target(path, overwrite=True)
         self._seconds, self._saved = positive("checkpoint_every", seconds), time.monotonic()
-        self._identity = _identity(simulation) | {"observe": observed}
+        self._identity = Identity(simulation)
 
     @property
     def due(self) -> bool:
@@ -45,24 +47,11 @@ class Checkpoints:
 
     def save(self) -> bool:
         """Writes the file. On a full disk the run goes on, and the last checkpoint stays."""
-        simulation = self._simulation
-        if jax.process_index() > 0 or not simulation.finite:
+        if jax.process_index() > 0 or not self._simulation.finite:
             return False
-        settings, arrays = encode_run(simulation.result())
-        settings["resume"] = {
-            "identity": self._identity,
-            **{name: getattr(simulation, name) for name in _COUNTERS},
-            "mixed": simulation.mixed,
-            "step_size": simulation.control.step_size,
-            "checks": simulation.control.checks,
-            "errors": simulation.kernel.errors,
-            "trace": [simulation.trace.stride, list(simulation.trace.values)],
-            "clouds": [simulation.clouds.stride, list(simulation.clouds.values)],
-        }
-        if simulation.trace.values:
-            arrays["trace"] = simulation.trace.stacked()
-        if (skeleton := simulation.kernel.skeleton) is not None:
-            arrays["skeleton/points"], arrays["skeleton/pooling"] = jax.tree.leaves(skeleton)
+        settings, arrays = _encode(self._simulation)
+        settings["resume"]["identity"] = self._identity.settings
+        arrays |= nest("probes", self._identity.probes)
         try:
             write_archive(self._path, "run", settings, arrays, overwrite=True)
         except OSError as error:
@@ -78,72 +67,64 @@ class Checkpoints:
             return False
         try:
             archive = read_archive(self._path)
-            self._require_same_run(archive.settings.get("resume"))
-        except ValueError:
+            run = self._same_run(archive)
+        except InputError:
             if overwrite:
                 return False
             raise
-        _load(self._simulation, archive)
+        _load(self._simulation, archive, run)
         return True
 
-    def _require_same_run(self, saved: dict[str, Any] | None) -> None:
-        advice = "Choose another file, or ask to overwrite it."
-        if saved is None:
-            raise InputError(f"{self._path} is not a checkpoint. {advice}")
-        for name, value in self._identity.items():
-            if (before := saved["identity"].get(name)) != value:
-                values = "" if str(value).startswith("#") else f" ({before}, now {value})"
-                raise InputError(
-                    f"{self._path} is from a run with a different {name}{values}. {advice}"
-                )
-        if saved["step"] > self._simulation.settings.limit:
-            raise InputError(f"{self._path} is already at step {saved['step']:,}. {advice}")
+    def _same_run(self, archive: Archive) -> Run:
+        if "resume" not in archive.settings:
+            raise InputError(f"{self._path} is not a checkpoint. {_ADVICE}")
+        saved, simulation = archive.settings["resume"], self._simulation
+        probes = part("probes", archive.arrays)
+        if differs := self._identity.difference(saved["identity"], probes, saved["step"]):
+            raise InputError(f"{self._path} is from a run with a different {differs}. {_ADVICE}")
+        if saved["step"] > simulation.settings.limit:
+            raise InputError(f"{self._path} is already at step {saved['step']:,}. {_ADVICE}")
+        run = decode_run(archive.settings, archive.arrays, simulation.problem.model)
+        if archive.version == 1 and self._identity.probes and not _has_its_risk(simulation, run):
+            raise InputError(
+                f"{self._path} is from a run with a different model or loss. {_ADVICE}"
+            )
+        return run
 
 
-def _identity(simulation: Simulation) -> dict[str, Any]:
-    """All that decides the course of a run, except its length and its devices."""
-    problem, settings, start = simulation.problem, simulation.settings, simulation.start
-    options = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-    del options["max_steps"], options["num_steps"]
-    return {
-        "data set": f"#{problem.data.fingerprint()}",
-        "choice of counts": _digest(problem.counts),
-        **{name: describe(getattr(problem, name)) for name in ("model", "prior", "loss")},
-        **options,
-        "integrator": describe(settings.integrator),
-        "anneal": _digest(settings.alphas(0, settings.annealed)),
-        "stopping rule": "num_steps" if settings.num_steps else "stationarity",
-        "num_particles": start.num_particles,
-        "num_replicas": start.num_replicas,
-        "key": _digest(simulation.noise_key),
-        "init": _digest(start.cloud),
+def _encode(simulation: Simulation) -> tuple[dict[str, Any], Arrays]:
+    settings, arrays = encode_run(simulation.result())
+    average, control = simulation.average, simulation.control
+    chosen = average.chosen()
+    settings["resume"] = {
+        **{name: getattr(simulation, name) for name in _COUNTERS},
+        **{name: getattr(control, name) for name in _CONTROLS},
+        "checks": control.checks,
+        "errors": simulation.kernel.errors,
+        "trace": [average.trace.stride, list(average.trace.values)],
+        "clouds": [average.clouds.stride, list(average.clouds.values)],
+        "chosen": chosen,
     }
+    arrays["total"] = average.total
+    if average.trace.values:
+        arrays.update(zip(_TRACES, map(average.trace.stacked, Draw._fields), strict=True))
+    if average.clouds.values:
+        arrays["cloud predictions"] = average.clouds.stacked("predictions")
+    if not chosen.all():
+        leaves = jax.tree.leaves(average.params(~chosen))
+        arrays |= nest("left out", {str(index): leaf for index, leaf in enumerate(leaves)})
+    if (skeleton := simulation.kernel.skeleton) is not None:
+        arrays["skeleton/points"], arrays["skeleton/pooling"] = jax.tree.leaves(skeleton)
+    return settings, arrays
 
 
-def _digest(tree: Any) -> str:
-    content = b"".join(leaf.tobytes() for leaf in jax.tree.leaves(to_host(tree)))
-    return f"#{hashlib.sha256(content).hexdigest()}"
-
-
-def _load(simulation: Simulation, archive: Archive) -> None:
+def _load(simulation: Simulation, archive: Archive, run: Run) -> None:
     saved, arrays, model = archive.settings["resume"], archive.arrays, simulation.problem.model
-    run = decode_run(archive.settings, arrays, model)
     for name in _COUNTERS:
         setattr(simulation, name, saved[name])
-    simulation.mixed = Mixing(*saved["mixed"])
     simulation.control.step_size = saved["step_size"]
     simulation.control.checks = [Check(*check) for check in saved["checks"]]
-    replicas, particles = simulation.start.num_replicas, simulation.start.num_particles
-    simulation.recorder.resume(run.history, replicated=replicas is not None)
-
-    def by_moment(leaf: np.ndarray) -> np.ndarray:
-        return leaf.reshape(replicas or 1, -1, particles, *leaf.shape[1 + bool(replicas) :])
-
-    clouds = jax.tree.map(by_moment, to_host(run.averaged.params))
-    for name, stacked in (("trace", arrays.get("trace")), ("clouds", clouds)):
-        thinned = getattr(simulation, name)
-        thinned.stride, steps = saved[name]
-        thinned.values = dict(zip(steps, unstack_time(stacked, len(steps)), strict=True))
+    simulation.recorder.resume(run.history, replicated=simulation.start.num_replicas is not None)
     if "skeleton/points" in arrays:
         assert isinstance(model, Network)
         pooling = DensePooling(jnp.asarray(arrays["skeleton/pooling"]))
@@ -151,3 +132,66 @@ def _load(simulation: Simulation, archive: Archive) -> None:
     simulation.kernel.errors = [(step, error) for step, error in saved["errors"]]
     state = jax.tree.unflatten(jax.tree.structure(simulation.state), run._state)
     simulation.state = place(state, simulation.kernel.forces.mesh)
+
+    average = simulation.average
+    (average.trace.stride, draws), (average.clouds.stride, steps) = saved["trace"], saved["clouds"]
+    averaged = _clouds(simulation, to_host(run.averaged.params))[: len(steps)]
+    if archive.version == 1:
+        _migrate(simulation, dict(zip(steps, averaged, strict=True)), draws, arrays)
+    else:
+        for name in _CONTROLS:
+            setattr(simulation.control, name, saved[name])
+        average.total = arrays["total"]
+        if draws:
+            traces = unstack_time(Draw(*(arrays[name] for name in _TRACES)), len(draws))
+            average.trace.values = dict(zip(draws, traces, strict=True))
+        others = []
+        if not all(saved["chosen"]):
+            leaves, structure = jax.tree.flatten(run.averaged.params)
+            leaves = [arrays[f"left out/{index}"] for index in range(len(leaves))]
+            others = _clouds(simulation, jax.tree.unflatten(structure, leaves))
+        for index, (step, chosen) in enumerate(zip(steps, saved["chosen"], strict=True)):
+            params = (averaged if chosen else others).pop(0)
+            average.clouds.values[step] = Snapshot(params, arrays["cloud predictions"][:, index])
+    simulation.assess()
+
+
+def _clouds(simulation: Simulation, pooled: Any) -> list[Any]:
+    """The clouds of a time average, each with an axis of replicas."""
+
+    def by_time(leaf: np.ndarray, like: jax.Array) -> np.ndarray:
+        return leaf.reshape(len(like), -1, *like.shape[1:])
+
+    stacked = jax.tree.map(by_time, pooled, simulation.state.params)
+    return unstack_time(stacked, jax.tree.leaves(stacked)[0].shape[1])
+
+
+def _migrate(
+    simulation: Simulation, clouds: dict[int, Any], draws: list[int], arrays: Arrays
+) -> None:
+    """Computes what format 1 lacks: the clouds' predictions, running sums and autocorrelation."""
+    average, checks = simulation.average, simulation.control.checks
+    for step, params in clouds.items():
+        average.clouds.values[step] = Snapshot(params, simulation.evaluate(params)[1])
+    trace = {step: arrays["trace"][:, index] for index, step in enumerate(draws)}
+    if simulation.kernel.forces.drawn is not None and not np.all(simulation.problem.counts):
+        # Its minibatches held graphs without a count too, so its trace is of other graphs.
+        trace = {step: cloud.predictions for step, cloud in average.clouds.values.items()}
+        average.trace.stride = average.clouds.stride
+    for step, predictions in trace.items():
+        average.total = average.total + predictions * (average.trace.stride // GRID)
+        average.trace.values[step] = Draw(predictions, average.total, np.ones(len(predictions)))
+    # Draws since the last one that was kept belong to the next block.
+    if trace:
+        average.total = average.total + predictions * ((simulation.step - step) // GRID)
+    checks[-1] = checks[-1]._replace(autocorrelation=simulation.autocorrelation())
+
+
+def _has_its_risk(simulation: Simulation, run: Run) -> bool:
+    """Format 1 has no probes, but its last cloud should have the risk that was recorded for it."""
+    if run.status == "unfinished" and simulation.settings.record_every != GRID:
+        return True
+    (params,) = _clouds(simulation, to_host(run.measure.params))
+    slack = 10 * (simulation.settings.skeleton_tolerance or 0) * (run.kernel.name == "skeleton")
+    risk = simulation.evaluate(params)[0]
+    return np.allclose(risk, run.history.risk[..., -1], rtol=1e-5 + slack, atol=1e-6)

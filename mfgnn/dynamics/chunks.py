@@ -1,4 +1,4 @@
-"""The compiled parts of a run: a chunk of steps, and the check of its step size.
+"""The compiled parts of a run: a chunk of steps, and the checks between chunks.
 
 The state has a leading axis of replicas. Noise depends only on the key, the replica and the
 absolute step, so neither the length of a chunk nor the number of devices changes a run.
@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from mfgnn.dynamics.forces import Forces
 from mfgnn.dynamics.integrators.base import Integrator, moved
 from mfgnn.dynamics.replicas import gather, over_replicas, split_particles
-from mfgnn.dynamics.stiffness import inner, measure_stiffness
+from mfgnn.dynamics.stiffness import inner, measure_stiffness, measure_wall_force
+from mfgnn.dynamics.trapping import evenly_spaced, slowest_autocorrelation
 from mfgnn.embedding.devices import jit_wide
 from mfgnn.embedding.tiles import particles_per_tile
 from mfgnn.model.neuron import Params, count_particles
@@ -42,6 +42,7 @@ class Chunk(NamedTuple):
     risk: jax.Array
     probes: jax.Array
     """Predictions on evenly spaced graphs."""
+    temperature: jax.Array
 
 
 def take_steps(
@@ -69,9 +70,10 @@ def take_steps(
     (state, previous), acceptance = jax.lax.scan(step, carry, schedule)
     watched = forces.watched()
     predictions = watched.embedding.predict(state.params)
-    probed = np.linspace(0, len(predictions) - 1, min(num_probes, len(predictions))).astype(int)
+    probed = evenly_spaced(len(predictions), num_probes)
     midpoint = jax.tree.map(lambda new, old: (new + old) / 2, state.params, previous)
-    return Chunk(state, midpoint, acceptance, watched.risk(predictions), predictions[probed])
+    risk, temperature = watched.risk(predictions), jnp.asarray(integrator.temperature(state))
+    return Chunk(state, midpoint, acceptance, risk, predictions[probed], temperature)
 
 
 @functools.partial(jit_wide, static_argnames="integrator")
@@ -95,21 +97,28 @@ def advance(
 @jit_wide
 def inspect(
     forces: Forces, key_data: jax.Array, params: Params, alpha: ArrayLike
-) -> tuple[jax.Array, jax.Array]:
-    """For each replica, the stiffness and the variance of a minibatch's force in one parameter."""
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each replica: the stiffness, the wall force, and the variance of a minibatch's force."""
 
     def one(forces: Forces, key: jax.Array, params: Params, alpha: jax.Array) -> Any:
         start_key, *batch_keys = jax.random.split(key, 3)
         first, second = (forces.at(key, alpha) for key in batch_keys)
         params = split_particles(params, count_particles(params), forces.mesh)
-        stiffness = measure_stiffness(start_key, first, params)
+        limits = measure_stiffness(start_key, first, params), measure_wall_force(first, params)
         if forces.drawn is None:
-            return stiffness, jnp.zeros(())
+            return *limits, jnp.zeros(())
         difference = moved(first.force(params), (-1, second.force(params)))
         size = sum(leaf.size for leaf in jax.tree.leaves(params))
-        return stiffness, inner(difference, difference) / (2 * size)
+        return *limits, inner(difference, difference) / (2 * size)
 
     return _each_replica(one, forces, key_data, params, params, alpha)
+
+
+@jit_wide
+def autocorrelation(forces: Forces, earlier: Params, later: Params, num_pairs: int) -> jax.Array:
+    """`slowest_autocorrelation` on the graphs whose predictions are recorded."""
+    embedding = forces.watched().embedding
+    return gather(slowest_autocorrelation(embedding, earlier, later, num_pairs), forces.mesh)
 
 
 def splits_replicas(mesh: Mesh | None, num_replicas: int) -> bool:

@@ -1,6 +1,7 @@
 """A run as settings and arrays, for a file."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ from mfgnn.dynamics.recording import Recorder
 from mfgnn.dynamics.run import History, KernelReport, Run
 from mfgnn.measure.encoding import Arrays, decode_cloud, encode_cloud, nest, part
 from mfgnn.model.neuron import Model
+from mfgnn.storage.settings import from_stored
 
 _PLAIN = (
     *("status", "message", "r_hat", "effective_sample_size", "burn_in", "stiffness", "acceptance"),
-    "_integrator",
+    *("error", "autocorrelation", "_integrator"),
 )
 
 
@@ -34,6 +36,10 @@ def encode_run(run: Run) -> tuple[dict[str, Any], Arrays]:
 
 
 def decode_run(settings: dict[str, Any], arrays: Arrays, model: Model | None) -> Run:
+    settings = settings.copy()
+    # Format 1 has neither.
+    settings.setdefault("error", math.nan)
+    settings.setdefault("autocorrelation", math.nan)
     values: list[np.ndarray] = list(part("observed", arrays).values())
     names = settings["observed"]
     observed = next(iter(values), None) if names is None else dict(zip(names, values, strict=True))
@@ -45,6 +51,6 @@ def decode_run(settings: dict[str, Any], arrays: Arrays, model: Model | None) ->
         **clouds,
         **{name: settings[name.lstrip("_")] for name in _PLAIN},
         history=History(**part("history", arrays), observed=observed),
-        kernel=KernelReport(**settings["kernel"]),
+        kernel=from_stored(KernelReport, settings["kernel"]),
         _state=list(part("state", arrays).values()),
     )

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
@@ -44,13 +45,24 @@ class Forces:
         """The graphs whose predictions are recorded: with minibatches, a fixed sample."""
         if self.drawn is None:
             return self._split(self.target)
-        total, graphs = self._batches.num_batches, self._batches.num_graphs
-        fewest, most = (-(-size * total // graphs) for size in (_FEWEST_WATCHED, _MOST_WATCHED))
-        enough = min(max(2 * self.drawn, fewest), most, total)
-        target = self._restricted(self.target, jnp.arange(enough))
+        target = self._restricted(self.target, jnp.arange(self._num_watched))
         return self._split(
             dataclasses.replace(target, weights=target.weights / target.weights.sum())
         )
+
+    def share_of_places_filled(self) -> float:
+        """The share of the watched predictions that belong to a graph, and not to padding."""
+        if self.drawn is None:
+            return 1.0
+        slots = np.asarray(self._batches.slots)[: self._num_watched]
+        return float(np.mean(slots < self._batches.num_graphs))
+
+    @property
+    def _num_watched(self) -> int:
+        assert self.drawn is not None
+        total, graphs = self._batches.num_batches, self._batches.num_graphs
+        fewest, most = (-(-size * total // graphs) for size in (_FEWEST_WATCHED, _MOST_WATCHED))
+        return min(max(2 * self.drawn, fewest), most, total)
 
     @property
     def _batches(self) -> Batches:

@@ -4,7 +4,8 @@ import statistics
 import time
 
 from mfgnn.dynamics.settings import GRID
-from mfgnn.dynamics.simulation import WANTED_SAMPLES, Simulation
+from mfgnn.dynamics.simulation import Simulation
+from mfgnn.dynamics.verdict import WANTED_SAMPLES
 from mfgnn.progress import Progress, format_duration
 
 # Relaxation times of the prior between two independent clouds.
@@ -36,13 +37,17 @@ class Forecast:
 
     def _expected_steps(self) -> int:
         simulation = self._simulation
-        settings, control, mixed = simulation.settings, simulation.control, simulation.mixed
+        settings, control, latest = simulation.settings, simulation.control, simulation.assessment
+        mixed = latest.mixed
         if settings.num_steps is not None:
             return settings.num_steps
         if mixed.samples >= WANTED_SAMPLES / 4:
-            expected = control.checks[-1].step * WANTED_SAMPLES / mixed.samples
+            factor = WANTED_SAMPLES / mixed.samples
+            if settings.tolerance is not None:
+                factor = min((latest.error.sampling / settings.tolerance) ** 2, 1e9)
+            expected = latest.step * factor
         else:
-            relaxation = _TYPICAL_MIXING / control.prior_stiffness / control.step_size
+            relaxation = _TYPICAL_MIXING / control.prior.stiffness / control.step_size
             expected = settings.annealed + 1.5 * WANTED_SAMPLES * max(relaxation, GRID)
             expected = max(expected, 4 * simulation.step * (mixed.samples > 0))
         return max(int(expected), simulation.due)

@@ -94,9 +94,13 @@ class Kernel:
         return KernelReport(name, self.forces.cost, late, worst, 1 if mesh is None else mesh.size)
 
     def _use_minibatches(self, problem: Problem, batch_size: int) -> None:
-        """Graphs are packed into small fixed batches, of which each step draws several."""
-        data = problem.data
+        """The counted graphs are packed into small fixed batches; each step draws several."""
+        counted, full = np.flatnonzero(np.asarray(problem.counts)), self._exact
+        data = problem.data if len(counted) == len(problem.data) else problem.data[counted]
+        batch_size = min(batch_size, len(data))
         nodes = batch_size * data.num_nodes // len(data)
         batches = in_batches(problem.model, data, min(nodes, tuning().batch_nodes))
         self._drawn = max(1, round(batches.num_batches * batch_size / len(data)))
-        self._exact = dataclasses.replace(self._exact, embedding=batches)
+        self._exact = dataclasses.replace(
+            full, embedding=batches, labels=full.labels[counted], weights=full.weights[counted]
+        )

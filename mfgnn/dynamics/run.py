@@ -1,6 +1,7 @@
 """What `simulate` returns."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from mfgnn.measure.cloud import ParticleCloud, TimeAverage
 
 
 class ConvergenceWarning(UserWarning):
-    """A run diverged, oscillated, or reached its cap before it was stationary."""
+    """A run diverged, oscillated, was trapped, or reached its cap before it converged."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -73,9 +74,14 @@ class Run:
         measure: The last cloud: a network of width h.
         averaged: Clouds after the burn-in, pooled: an ensemble, with far less noise.
         history: The recorded steps.
-        status: ``"converged"``, ``"not stationary"``, ``"unstable"``, ``"diverged"``, or
-            ``"unfinished"`` for a checkpoint.
+        status: ``"converged"``, ``"not stationary"``, ``"trapped"``, ``"imprecise"``,
+            ``"unstable"``, ``"diverged"``, or ``"unfinished"`` for a checkpoint.
         message: The status in words, with what to change.
+        error: The estimated rms Monte Carlo error of the predictions of ``averaged``, for each
+            replica. It leaves out the bias of the width and of the step, and is infinite if the
+            run is too far from equilibrium to tell.
+        autocorrelation: The slowest autocorrelation of single particles, at a lag of half the steps
+            after the burn-in. It is near 1 in a trapped cloud.
         r_hat: Split R-hat of the predictions after the burn-in.
         effective_sample_size: Independent clouds after the burn-in, in all replicas together.
         burn_in: How many of the run's steps are left out of the average.
@@ -89,6 +95,8 @@ class Run:
     history: History
     status: str
     message: str
+    error: float = math.nan
+    autocorrelation: float = math.nan
     r_hat: float
     effective_sample_size: float
     burn_in: int
@@ -100,7 +108,7 @@ class Run:
 
     @property
     def converged(self) -> bool:
-        """Whether the step was stable and the predictions stationary after the burn-in."""
+        """Whether the step was stable, the particles mixed and the predictions were stationary."""
         return self.status == "converged"
 
     @property

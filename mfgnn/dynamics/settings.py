@@ -15,29 +15,34 @@ from mfgnn.errors import InputError
 
 # Predictions and clouds are sampled, and checks made, only at multiples of this many steps.
 GRID = 10
+LONGEST_INTERVAL = 500
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The arguments of `simulate` that shape a run. Steps count from the run's own start."""
+    """The arguments of `simulate` that shape a run. Steps count from the run's own start.
+
+    A new field needs a default, which is then its value in checkpoints that lack it.
+    """
 
     alpha: float
     integrator: Integrator
     num_steps: int | None
     max_steps: int
-    step_size: float | None
     record_every: int
-    burn_in: int | None
-    anneal: Callable[[Any], Any] | None
-    batch_size: int | None
     skeleton_tolerance: float | None
     max_averaged: int
+    tolerance: float | None = None
+    step_size: float | None = None
+    burn_in: int | None = None
+    anneal: Callable[[Any], Any] | None = None
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
         checks: dict[str, Callable[[str, Any], Any]] = {
             **dict.fromkeys(("num_steps", "batch_size"), _optional(count)),
             **dict.fromkeys(("max_steps", "record_every", "max_averaged"), count),
-            **dict.fromkeys(("step_size", "skeleton_tolerance"), _optional(positive)),
+            **dict.fromkeys(("tolerance", "step_size", "skeleton_tolerance"), _optional(positive)),
             "burn_in": _optional(functools.partial(count, least=0)),
         }
         for name, check in checks.items():
@@ -64,14 +69,8 @@ class Settings:
     @functools.cached_property
     def annealed(self) -> int:
         """The step from which α stays at the problem's."""
-        away = np.flatnonzero(np.abs(self._table - self.alpha) > 1e-4 * self.alpha)
+        away = np.flatnonzero(np.abs(self._table[: self.limit] - self.alpha) > 1e-4 * self.alpha)
         return int(away[-1]) + 1 if away.size else 0
-
-    def window_start(self, step: int) -> int:
-        """The burn-in of a run that ends here: by default a third of the steps after annealing."""
-        if self.burn_in is not None:
-            return self.burn_in
-        return min(step, self.annealed) + max(step - self.annealed, 0) // 3
 
     @functools.cached_property
     def _table(self) -> np.ndarray:
@@ -79,10 +78,13 @@ class Settings:
             return np.array([self.alpha], np.float32)
         if not callable(self.anneal):
             raise InputError("anneal must map a step to α, as an optax schedule does.")
-        table = np.asarray(jax.vmap(self.anneal)(jnp.arange(self.limit)), np.float32)
-        if table.ndim != 1 or not (np.isfinite(table).all() and table.min() >= 0):
+        # The last check looks ahead as that of a longer run does, so that one can resume the other.
+        steps = jnp.arange(self.limit + LONGEST_INTERVAL)
+        table = np.asarray(jax.vmap(self.anneal)(steps), np.float32)
+        valid = np.isfinite(table) & (table >= 0)
+        if table.ndim != 1 or not valid[: self.limit].all():
             raise InputError("anneal must give one finite α, not negative, for every step.")
-        return table
+        return table if valid.all() else table[: self.limit]
 
 
 def check_integrator(integrator: Any) -> None:

@@ -19,11 +19,14 @@ from mfgnn.dynamics.run import ConvergenceWarning, Run
 from mfgnn.dynamics.settings import GRID, Settings
 from mfgnn.dynamics.simulation import Simulation
 from mfgnn.dynamics.start import plan_start
+from mfgnn.embedding.base import is_traced
 from mfgnn.embedding.devices import flatten_mesh
 from mfgnn.errors import InputError
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
 from mfgnn.progress import Progress
+from mfgnn.storage.atomic import check_target
+from mfgnn.storage.lock import exclusive
 
 
 def simulate(
@@ -32,6 +35,7 @@ def simulate(
     key: jax.Array,
     num_particles: int | None = None,
     num_steps: int | None = None,
+    tolerance: float | None = None,
     step_size: float | None = None,
     integrator: Integrator = BAOAB(),  # noqa: B008
     num_replicas: int | None = None,
@@ -56,7 +60,9 @@ def simulate(
         problem: The data, model, prior, loss and α.
         key: The source of all randomness.
         num_particles: h; by default 1024, or as many as ``init`` has.
-        num_steps: By default the run goes on until its predictions are stationary.
+        num_steps: By default the run goes on until it has converged or is found to be trapped.
+        tolerance: The ``run.error`` to reach, in the units of the predictions. By default a run
+            aims at 1/(3√h) times their rms, and converges also where that is out of reach.
         step_size: By default it follows the measured stiffness. A given one is never changed.
         integrator: `BAOAB`, `LeimkuhlerMatthews`, `EulerMaruyama`, `MALA` or your own.
         num_replicas: Independent clouds. They add a leading axis to predictions and history.
@@ -79,15 +85,23 @@ def simulate(
         progress: Whether to show progress on stderr.
 
     Warns:
-        ConvergenceWarning: If the step was too large, or the run reached ``max_steps``.
+        ConvergenceWarning: If the step was too large, the cloud was trapped, the tolerance was
+            missed, or the run reached ``max_steps``.
     """
     if not isinstance(problem, Problem):
         raise InputError(f"simulate takes a Problem(data, model, alpha), not {problem!r}.")
+    # Under jit, even an operation on constants gives a tracer.
+    if is_traced(problem, key, init, step_size, tolerance, jax.device_put(0)):
+        raise InputError(
+            "simulate chooses its steps on the host, so it cannot run under jit, vmap or grad. "
+            "Use num_replicas for independent runs, or the fit of a tuned Langevin."
+        )
     settings = Settings(
         alpha=float(problem.alpha),
         integrator=integrator,
         num_steps=num_steps,
         max_steps=max_steps,
+        tolerance=tolerance,
         step_size=step_size,
         record_every=record_every,
         burn_in=burn_in,
@@ -98,11 +112,13 @@ def simulate(
     )
     start = plan_start(problem, init, num_particles, num_replicas)
     key, mesh = random_key(key), flatten_mesh(mesh)
-    with jax.set_mesh(None):
+    with jax.set_mesh(None), contextlib.ExitStack() as stack:
+        if checkpoint is not None and jax.process_index() == 0:
+            stack.enter_context(exclusive(check_target(checkpoint, overwrite=True)))
         simulation = Simulation(problem, settings, start, key, observe, mesh)
         files = None
         if checkpoint is not None:
-            files = Checkpoints(simulation, checkpoint, checkpoint_every, observe is not None)
+            files = Checkpoints(simulation, checkpoint, checkpoint_every)
         resumed = files is not None and files.resume(overwrite=overwrite)
         shown = progress and jax.process_index() == 0
         with Progress("Langevin", num_steps, enabled=shown, completed=simulation.step) as bar:
@@ -110,7 +126,7 @@ def simulate(
                 bar.note(f"Resuming {checkpoint} at step {simulation.step:,}.")
             _drive(simulation, files, bar)
         run = simulation.result()
-    if run.status in ("diverged", "unstable") or (num_steps is None and not run.converged):
+    if not run.converged and (num_steps is None or run.status != "not stationary"):
         warnings.warn(run.message, ConvergenceWarning, stacklevel=2)
     return run
 

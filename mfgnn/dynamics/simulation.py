@@ -10,23 +10,20 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mfgnn.dynamics import chunks, stiffness
+from mfgnn.dynamics.average import Average, Error
 from mfgnn.dynamics.kernel import Kernel
 from mfgnn.dynamics.memory import averaged_clouds, require_memory
-from mfgnn.dynamics.recording import Recorder, Thinned
+from mfgnn.dynamics.recording import Recorder
 from mfgnn.dynamics.replicas import place, to_host
 from mfgnn.dynamics.run import Run
 from mfgnn.dynamics.settings import GRID, Settings
-from mfgnn.dynamics.start import Start, describe
-from mfgnn.dynamics.stationarity import Mixing, mixing
+from mfgnn.dynamics.start import Start
 from mfgnn.dynamics.step_size import Check, StepControl, next_check
-from mfgnn.dynamics.verdict import Verdict, judge
+from mfgnn.dynamics.verdict import Assessment, Verdict
 from mfgnn.measure.cloud import ParticleCloud, TimeAverage
 from mfgnn.measure.problem import Problem
 from mfgnn.model.neuron import Params
-
-# A run of no given length stops at this many independent clouds in each replica.
-WANTED_SAMPLES = 64
-_TRACE_LENGTH = 512
+from mfgnn.storage.settings import describe
 
 
 class Simulation:
@@ -47,12 +44,13 @@ class Simulation:
         start_key, noise_key = jax.random.split(key)
         self.noise_key, self._check_key = np.asarray(jax.random.bits(noise_key, (2, 2), "uint32"))
         self.kernel = Kernel(problem, settings, start.total_particles, mesh)
-        self.control = StepControl(settings.integrator, problem.prior.stiffness, settings.step_size)
+        self.control = StepControl(settings, problem.prior)
         self.recorder = Recorder(observe)
-        self.trace, self.clouds = Thinned(_TRACE_LENGTH), Thinned(moments)
+        self.average = Average(moments)
         self.state = start.state(problem, settings.integrator, start_key)
         self.step, self.due, self.time, self.accepted = 0, 0, start.offset("time"), 0.0
-        self.mixed, self.finite, self.stopped = Mixing(math.nan, 0.0), True, False
+        self.finite, self.stopped = True, False
+        self.assessment: Assessment
 
     @property
     def done(self) -> bool:
@@ -63,50 +61,85 @@ class Simulation:
         self.kernel.review(self.state.params, 0)
         self.state = place(self.state, self.kernel.forces.mesh)
         self._check(self.state.params)
-        self._record(self._take(0).risk)
+        risk = np.asarray(self._take(self.state, 0).risk)
+        if not (np.isfinite(risk).all() and math.isfinite(self.control.checks[0].stiffness)):
+            self.finite = False
+            self.assess()
+        self._record(risk)
+
+    def evaluate(self, params: Params) -> tuple[np.ndarray, np.ndarray]:
+        """The risk and the recorded predictions of other clouds of the same shape."""
+        state = jax.vmap(self.settings.integrator.init, (None, 0))(jax.random.key(0), params)
+        chunk = self._take(place(state, self.kernel.forces.mesh), 0)
+        return np.asarray(chunk.risk), np.asarray(chunk.probes)
 
     def advance(self) -> None:
         """Goes on to the next step at which something is recorded or checked."""
         settings, before = self.settings, self.step
         marks = [before + every - before % every for every in (GRID, settings.record_every)]
         step = min(*marks, settings.limit)
-        chunk = self._take(step - before)
+        chunk = self._take(self.state, step - before)
         acceptance, risk = np.asarray(chunk.acceptance).mean(axis=0), np.asarray(chunk.risk)
         # One step at a time, so that rounding does not depend on the length of a chunk.
         for accepted in acceptance[: step - before].tolist():
             self.time += self.control.step_size
             self.accepted += accepted
         self.state, self.step, self.finite = chunk.state, step, bool(np.isfinite(risk).all())
-        window_start = settings.window_start(step)
-        self.trace.offer(step, lambda: np.asarray(chunk.probes), window_start)
-        self.clouds.offer(step, lambda: to_host(self.state.params), window_start)
+        self.average.offer(step, chunk, self.control.burn_in(step))
         step_size = self.control.step_size
         if self.finite and step in (self.due, settings.limit):
             self._check(chunk.midpoint)
+        elif not self.finite:
+            self.assess()
         if step % settings.record_every == 0 or self.done:
             self._record(risk, step_size)
 
+    def assess(self) -> None:
+        """Judges the run as it stands, and decides whether one of no given length stops."""
+        settings, control, average = self.settings, self.control, self.average
+        # Empty places in the batches predict zero.
+        filled = math.sqrt(self.kernel.forces.share_of_places_filled())
+        with np.errstate(all="ignore"):
+            self.assessment = Assessment(
+                settings=settings,
+                control=control,
+                step=self.step,
+                finite=self.finite,
+                mixed=average.mixing(),
+                temperatures=average.temperatures(),
+                error=Error(*(part / filled for part in average.error())),
+                scale=average.scale() / filled,
+                num_particles=self.start.num_particles,
+            )
+        at_check = next_check(self.step) == self.due and control.checks[-1].step == self.step
+        self.stopped = settings.num_steps is None and at_check and self.assessment.should_stop()
+
+    def autocorrelation(self) -> float:
+        """The slowest autocorrelation of the particles after the burn-in."""
+        if len(self.average.clouds.values) < 2:
+            return math.nan
+        return float(chunks.autocorrelation(self.kernel.forces, *self.average.lagged_particles()))
+
     def result(self) -> Run:
         """The run so far."""
-        verdict = self._judge()
+        assessment, check = self.assessment, self.control.checks[-1]
+        verdict, error = assessment.verdict(), assessment.reported_error
         if not self.done:
             verdict = Verdict("unfinished", f"A checkpoint at step {self.step:,}. Resume the run.")
+            error = math.inf
         last = to_host(self.state.params)
-        pooled = last
-        if self.clouds.values:
-            stacked = self.clouds.stacked()
-            pooled = jax.tree.map(
-                lambda leaf: leaf.reshape(len(leaf), -1, *leaf.shape[3:]), stacked
-            )
-        check, burn_in = self.control.checks[-1], self.settings.window_start(self.step)
+        pooled = self.average.params(self.average.chosen()) if self.average.clouds.values else last
+        burn_in = self.control.burn_in(self.step)
         return Run(
             measure=self._measure(ParticleCloud, last),
             averaged=self._measure(TimeAverage, pooled),
             history=self.recorder.history(replicated=self.start.num_replicas is not None),
             status=verdict.status,
             message=verdict.message,
-            r_hat=self.mixed.r_hat,
-            effective_sample_size=self.mixed.samples * (self.start.num_replicas or 1),
+            error=error,
+            autocorrelation=check.autocorrelation,
+            r_hat=assessment.mixed.r_hat,
+            effective_sample_size=assessment.mixed.samples * (self.start.num_replicas or 1),
             burn_in=burn_in,
             stiffness=check.stiffness,
             acceptance=check.acceptance,
@@ -115,7 +148,7 @@ class Simulation:
             _state=jax.tree.leaves(to_host(self.state)),
         )
 
-    def _take(self, num_steps: int) -> chunks.Chunk:
+    def _take(self, state: Any, num_steps: int) -> chunks.Chunk:
         # The compiler would inline a loop of one step, and round it differently.
         length = max(min(self.settings.record_every, GRID), 2)
         schedule = chunks.Schedule(
@@ -125,7 +158,7 @@ class Simulation:
         )
         forces, step_size = self.kernel.forces, np.float32(self.control.step_size)
         integrator = self.settings.integrator
-        return chunks.advance(integrator, forces, self.noise_key, self.state, schedule, step_size)
+        return chunks.advance(integrator, forces, self.noise_key, state, schedule, step_size)
 
     def _check(self, midpoint: Params) -> None:
         """Measures stiffness and mixing. The last step of a run is measured but steers nothing."""
@@ -139,20 +172,22 @@ class Simulation:
         key = self._check_key + np.uint32(step)
         measured = to_host(chunks.inspect(self.kernel.forces, key, midpoint, alpha))
         # Among many small clouds a few are always in a stiff spot, briefly.
-        stiffest, variance = np.quantile(np.nan_to_num(measured, nan=1e38), 0.9, axis=1).tolist()
+        quantiles = np.quantile(np.nan_to_num(measured, nan=1e38), 0.9, axis=1)
+        stiffest, wall_force, variance = quantiles.tolist()
+        if step == 0 and not np.isfinite(measured).all():
+            stiffest = math.inf
         acceptance = self.accepted / (step - control.checks[-1].step) if step else 1.0
-        control.checks.append(Check(step, control.step_size, stiffest, acceptance))
+        control.checks.append(
+            Check(step, control.step_size, stiffest, acceptance, self.autocorrelation(), wall_force)
+        )
         self.accepted = 0.0
-        if self.trace.values:
-            self.mixed = Mixing(*map(float, mixing(self.trace.stacked().astype(np.float64))))
         if on_schedule:
             control.steer(variance)
             self.due = next_check(step)
-            enough = self.mixed.samples >= WANTED_SAMPLES and self._judge().status == "converged"
-            self.stopped = self.settings.num_steps is None and (enough or control.is_hopeless())
-
-    def _judge(self) -> Verdict:
-        return judge(self.settings, self.control, self.mixed, self.step, finite=self.finite)
+        self.assess()
+        # The last step steers only a resumed run, so the verdict on this one stands.
+        if on_schedule and control.given is None and self.assessment.is_heated:
+            control.cool(float(self.assessment.temperatures.mean()))
 
     def _record(self, risk: Any, step_size: float | None = None) -> None:
         problem, start = self.problem, self.start

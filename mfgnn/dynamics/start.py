@@ -15,6 +15,7 @@ from mfgnn.errors import InputError
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
 from mfgnn.model.neuron import Params
+from mfgnn.storage.settings import is_described
 
 DEFAULT_PARTICLES = 1024
 
@@ -43,10 +44,8 @@ class Start(NamedTuple):
             given = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (copies, *leaf.shape)), given)
         state = _states(problem, integrator, key, given, self.num_particles, self.num_replicas or 1)
         run = self.run
-        if run and (run._integrator, run.measure.num_replicas) == (
-            describe(integrator),
-            self.num_replicas,
-        ):
+        same_shape = run and run.measure.num_replicas == self.num_replicas
+        if run and same_shape and is_described(integrator, run._integrator):
             return jax.tree.unflatten(jax.tree.structure(state), run._state)
         return state
 
@@ -87,12 +86,6 @@ def first_state(
         params = problem.initial_params(cloud_key, num_particles)
         params = reflect(params, params, problem.prior.walls)[0]
     return integrator.init(state_key, params)
-
-
-def describe(value: Any) -> str:
-    """A name for an integrator, prior, loss or model that is the same in another process."""
-    text = repr(value)
-    return type(value).__qualname__ if " at 0x" in text else text
 
 
 @functools.partial(jax.jit, static_argnums=(1, 4, 5))

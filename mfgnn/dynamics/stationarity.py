@@ -1,7 +1,7 @@
-"""Whether predictions have stopped drifting: split R-hat and the effective sample size.
+"""Split R-hat, the effective sample size and the Monte Carlo error of a run's predictions.
 
-Both take draws of shape replicas × time × graphs, in NumPy or under ``jit``. Variances are summed
-over the graphs before any ratio is taken, so the verdict is about the rms error of the predictions
+Draws have the shape replicas × time × graphs, in NumPy or under ``jit``. Variances are summed over
+the graphs before any ratio is taken, so the results are about the rms error of the predictions
 and not about the noisiest of many graphs.
 """
 
@@ -14,10 +14,11 @@ import numpy as np
 FEWEST_DRAWS = 8
 MAX_R_HAT = 1.05
 MIN_SAMPLES = 25
+MAX_HEATING = 0.02
 
 
 class Mixing(NamedTuple):
-    """Split R-hat, and the effective number of independent clouds in each replica."""
+    """Split R-hat, and the effective sample size of each replica."""
 
     r_hat: Any
     samples: Any
@@ -27,24 +28,75 @@ class Mixing(NamedTuple):
         return (self.r_hat <= MAX_R_HAT) & (self.samples >= MIN_SAMPLES)
 
 
+class ChainStatistics(NamedTuple):
+    r_hat: Any
+    autocorrelation_time: Any
+    variance: Any
+    """Within and between the chains, summed over the last axis."""
+
+
 def mixing(draws: Any) -> Mixing:
-    """Compares the halves of every replica, and sums autocorrelations by Geyer's monotone rule."""
-    numpy: Any = jnp if isinstance(draws, jax.Array) else np
+    """Compares the halves of every replica. No draw counts for more than one sample."""
     if draws.shape[1] < FEWEST_DRAWS:
         return Mixing(np.nan, 0.0)
+    chains = split_chains(draws)
+    r_hat, time, _ = chain_statistics(chains)
+    return Mixing(r_hat, 2 * chains.shape[1] / _numpy(draws).maximum(time, 1))
+
+
+def is_heated(temperatures: Any, allowed: float = MAX_HEATING) -> Any:
+    """Whether temperatures (replicas × time) exceed 1 + allowed by over three standard errors."""
+    draws = temperatures.mean(axis=0)[None, :, None]
+    # A constant, as from an integrator without velocities, has a sample size of NaN.
+    samples = _numpy(draws).fmax(mixing(draws).samples, 1)
+    return draws.mean() > 1 + allowed + 3 * draws.std() / samples**0.5
+
+
+def standard_error(draws: np.ndarray) -> float:
+    """The rms Monte Carlo error of the time averages.
+
+    Geyer's sum stops early where a slow drift lies under a fast oscillation, so the result is at
+    least the error that the two halves imply as two independent estimates.
+    """
+    chains = split_chains(draws)
+    _, time, variance = chain_statistics(chains)
+    first, second = np.split(chains.mean(axis=1), 2)
+    from_autocorrelation = variance / draws.shape[2] * max(time, 1) / (2 * chains.shape[1])
+    return float(np.sqrt(np.fmax(from_autocorrelation, np.mean((first - second) ** 2) / 4)))
+
+
+def split_chains(draws: Any) -> Any:
+    """The two halves of each chain as chains of their own."""
     length = draws.shape[1] // 2
-    chains = numpy.concatenate([draws[:, -2 * length : -length], draws[:, -length:]])
+    return _numpy(draws).concatenate([draws[:, :length], draws[:, -length:]])
+
+
+def chain_statistics(chains: Any) -> ChainStatistics:
+    """R-hat, and the autocorrelation time by Geyer's initial monotone sequence.
+
+    ``chains`` is chains × time × ... × entries, and each result has the shape of the ``...``.
+    Constant draws give NaN, which passes no test of stationarity.
+    """
+    numpy, length = _numpy(chains), chains.shape[1]
     means = chains.mean(axis=1, keepdims=True)
     spectrum = numpy.abs(numpy.fft.rfft(chains - means, 2 * length, axis=1)) ** 2
-    covariance = numpy.fft.irfft(spectrum.mean(axis=0).sum(axis=1))[:length] / length
+    covariance = numpy.fft.irfft(spectrum.mean(axis=0).sum(axis=-1), axis=0)[:length] / length
     within = covariance[0] * length / (length - 1)
-    total = covariance[0] + means.var(axis=0, ddof=1).sum()
-
-    # A cloud that does not move gives NaN, which passes no test of stationarity.
+    variance = covariance[0] + means[:, 0].var(axis=0, ddof=1).sum(axis=-1)
     with np.errstate(divide="ignore", invalid="ignore"):
-        r_hat = numpy.sqrt(total / within)
-        correlation = 1 - (within - covariance) / total
-    correlation = numpy.where(numpy.arange(length) == 0, 1, correlation)
-    pairs = correlation[: length // 2 * 2].reshape(-1, 2).sum(axis=1)
-    time = 2 * numpy.sum(numpy.minimum.accumulate(numpy.maximum(pairs, 0))) - 1
-    return Mixing(r_hat, 2 * length / numpy.maximum(time, 1))
+        r_hat = numpy.sqrt(variance / within)
+        correlation = 1 - (within - covariance[1:]) / variance
+    correlation = numpy.concatenate([(0 * correlation[:1] + 1), correlation])
+
+    last = max((length - 3) // 2, 0)
+    even, odd = correlation[: 2 * last + 1 : 2], correlation[1 : 2 * last + 2 : 2]
+    # The sum ends at the first pair that is not positive, of which only the even lag counts.
+    summed = numpy.cumprod((even + odd)[:-1] > 0, axis=0)
+    monotone = numpy.minimum.accumulate(even + odd, axis=0)[:-1]
+    final = numpy.take_along_axis(even, summed.sum(axis=0, keepdims=True), axis=0)[0]
+    time = 2 * (summed * monotone).sum(axis=0) - 1 + numpy.maximum(final, 0)
+    return ChainStatistics(r_hat, time, variance)
+
+
+def _numpy(array: Any) -> Any:
+    return jnp if isinstance(array, jax.Array) else np

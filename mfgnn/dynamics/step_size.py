@@ -1,12 +1,15 @@
 """Chooses the step size from the measured stiffness, and notices an unstable one."""
 
 import dataclasses
+import itertools
 import math
 import statistics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mfgnn.dynamics.integrators.base import Integrator
-from mfgnn.dynamics.settings import GRID
+from mfgnn.dynamics.settings import GRID, LONGEST_INTERVAL, Settings
+from mfgnn.dynamics.stationarity import MAX_HEATING
+from mfgnn.model.priors import Prior
 
 # Shares of the stable step: the one that is chosen, and the one that counts as unstable. A run
 # that oscillates hovers at the limit itself, because saturation lowers its stiffness.
@@ -16,7 +19,8 @@ _BIAS = 0.02
 # A minibatch's noise raises the temperature by about half of step × its variance.
 _HEATING = 0.1
 _STALLED = 0.05
-_LONGEST_INTERVAL = 500
+# Reflection at a wall biases a step about as much as this many times the same stiffness would.
+_WALL_BIAS = 4
 
 
 class Check(NamedTuple):
@@ -26,28 +30,70 @@ class Check(NamedTuple):
     step_size: float
     stiffness: float
     acceptance: float
+    autocorrelation: float = math.nan
+    wall_force: float = 0.0
 
 
 def next_check(step: int) -> int:
     """Checks are frequent while the cloud still moves fast: at 0, 10, 20, 40, 80, 160, 200, …"""
-    interval = max(step, GRID) if step < 160 else min(3 * step // 10, _LONGEST_INTERVAL)
+    interval = max(step, GRID) if step < 160 else min(3 * step // 10, LONGEST_INTERVAL)
     return step + interval // GRID * GRID
+
+
+def stable_step(integrator: Integrator, stiffness: Any, wall_force: Any) -> Any:
+    """The step at which a cloud starts to oscillate, or to jump over the layer at a wall."""
+    return integrator.stable_step(stiffness + wall_force**2)
 
 
 @dataclasses.dataclass
 class StepControl:
     """The current step size, and the checks that led to it. A given step is never changed."""
 
-    integrator: Integrator
-    prior_stiffness: float
-    given: float | None
+    settings: Settings
+    prior: Prior
     step_size: float = 0.0
     checks: list[Check] = dataclasses.field(default_factory=list)
+    last_unstable: int = 0
+    """The latest step at which the automatic step size was found unstable, and was reduced."""
+    ceiling: float = math.inf
+
+    @property
+    def integrator(self) -> Integrator:
+        return self.settings.integrator
+
+    @property
+    def given(self) -> float | None:
+        return self.settings.step_size
+
+    def burn_in(self, step: int) -> int:
+        """By default, a third of the steps since annealing ended and the step size was stable."""
+        given = self.settings.burn_in
+        if given is not None and given >= self.last_unstable:
+            return given
+        start = min(step, max(self.settings.annealed, self.last_unstable))
+        return start + (step - start) // 3
+
+    def time(self) -> float:
+        """The time since annealing ended and the step size was stable, in relaxation times."""
+        start = max(self.settings.annealed, self.last_unstable)
+        time = sum(
+            check.step_size * max(check.step - max(before.step, start), 0)
+            for before, check in itertools.pairwise(self.checks)
+        )
+        return time / self.integrator.relaxation_time(self.prior.stiffness)
+
+    def cool(self, temperature: float) -> None:
+        """Lowers the automatic step for good, and restarts the burn-in. Heating goes as step²."""
+        factor = math.sqrt(MAX_HEATING / 2 / (temperature - 1))
+        self.step_size = self.ceiling = self.checks[-1].step_size * max(factor, 0.25)
+        self.last_unstable = self.checks[-1].step
 
     def steer(self, minibatch_variance: float) -> None:
-        """Sets the step size from the latest check."""
+        """Sets the step size from the latest checks."""
         check, target = self.checks[-1], self.integrator.target_acceptance
-        wanted = self.suggestion(check.stiffness)
+        if self.given is None and self.is_unstable(check):
+            self.last_unstable = check.step
+        wanted = min(self.suggestion(), self.ceiling)
         if minibatch_variance > 0:
             wanted = min(wanted, _HEATING / minibatch_variance)
         if self.given is not None:
@@ -59,25 +105,32 @@ class StepControl:
         elif not 0.85 < wanted / self.step_size < 1.2:
             self.step_size = min(wanted, 2 * self.step_size)
 
-    def suggestion(self, stiffness: float) -> float:
-        """A step that is stable at this stiffness, and accurate on the prior."""
-        stable = self.integrator.stable_step
-        accurate = _BIAS ** (1 / self.integrator.order) * stable(self.prior_stiffness)
-        return float(min(SAFE * stable(stiffness), accurate))
+    def suggestion(self) -> float:
+        """A step that is stable at the recent checks, and accurate on the prior and its walls."""
+        # The stiffness of a small cloud can fall and rise tenfold between two checks.
+        recent = [check for check in self.checks if 3 * check.step >= self.checks[-1].step]
+        stable, confining = self.integrator.stable_step, self.prior.stiffness
+        if self.prior.walls is not None and self.integrator.target_acceptance is None:
+            confining = _WALL_BIAS * (confining + max(check.wall_force for check in recent) ** 2)
+        accurate = _BIAS ** (1 / self.integrator.order) * stable(confining)
+        return float(min(SAFE * min(map(self.limit, recent)), accurate))
 
     def is_unstable(self, check: Check) -> bool:
         if self.integrator.target_acceptance is not None:
             return check.acceptance < _STALLED
-        return not check.step_size <= UNSTABLE * self.integrator.stable_step(check.stiffness)
+        return not check.step_size <= UNSTABLE * self.limit(check)
+
+    def limit(self, check: Check) -> float:
+        return stable_step(self.integrator, check.stiffness, check.wall_force)
 
     def unstable_after(self, step: int) -> list[Check]:
         return [check for check in self.checks if check.step > step and self.is_unstable(check)]
 
-    def is_hopeless(self) -> bool:
+    def is_hopeless(self, *, heated: bool) -> bool:
         """Whether a given step has been unstable for so long that going on is pointless."""
         recent = self.checks[-3:]
         settled = self.given is not None and recent[0].step >= 160
-        return settled and all(map(self.is_unstable, recent))
+        return settled and (heated or all(map(self.is_unstable, recent)))
 
 
 def _rescaling(acceptance: float, target: float) -> float:

@@ -1,7 +1,8 @@
-"""The largest curvature of the target, which limits the step size."""
+"""The largest curvature of the target and the force at the walls, which limit the step size."""
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 from mfgnn.dynamics.integrators.base import moved, standard_normal
 from mfgnn.measure.target import Target
@@ -10,6 +11,8 @@ from mfgnn.model.neuron import Params
 ITERATIONS = 8
 # How far the parameter that moves most is nudged, in units of the prior's scale.
 _NUDGE = 4e-3
+# 95% of the parameters that are pressed against a wall lie within this many widths of it.
+_LAYERS = 3
 
 
 def measure_stiffness(key: jax.Array, target: Target, params: Params) -> jax.Array:
@@ -43,6 +46,20 @@ def measure_stiffness(key: jax.Array, target: Target, params: Params) -> jax.Arr
     rank = min(ITERATIONS, sum(leaf.size for leaf in jax.tree.leaves(params)))
     top = _top_eigenvalue(diagonal[1 : rank + 1], couplings[1:rank])
     return jnp.maximum(top, target.prior.stiffness)
+
+
+def measure_wall_force(target: Target, params: Params) -> jax.Array:
+    """The force F that presses parameters against a wall, as a cubic mean over all of them.
+
+    It confines a parameter to a layer of width 1/F, which a step has to resolve although the
+    curvature may be zero. Reflections heat the cloud in proportion to F³.
+    """
+    if target.walls is None:
+        return jnp.zeros(())
+    low, high = target.walls
+    values, force = (ravel_pytree(tree)[0] for tree in (params, target.force(params)))
+    distance = jnp.where(force > 0, high - values, values - low)
+    return jnp.cbrt(jnp.mean(jnp.where(distance * abs(force) < _LAYERS, abs(force), 0) ** 3))
 
 
 def inner(left: Params, right: Params) -> jax.Array:

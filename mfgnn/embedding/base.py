@@ -27,6 +27,11 @@ def pytree(cls: Class) -> Class:
     return jax.tree_util.register_dataclass(frozen)
 
 
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf belongs to a JAX transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
 class Embedding(abc.ABC):
     """Φ(w, X_i) for the graphs of one data set. Embeddings are pytrees, and every method is pure.
 

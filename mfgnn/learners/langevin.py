@@ -2,6 +2,8 @@
 
 import dataclasses
 import warnings
+from collections.abc import Hashable
+from operator import itemgetter
 from typing import Any, Self
 
 import jax
@@ -17,9 +19,10 @@ from mfgnn.dynamics.run import ConvergenceWarning
 from mfgnn.dynamics.settings import check_integrator
 from mfgnn.dynamics.simulate import simulate
 from mfgnn.dynamics.start import first_state
-from mfgnn.dynamics.stationarity import mixing
-from mfgnn.dynamics.step_size import UNSTABLE
-from mfgnn.dynamics.stiffness import measure_stiffness
+from mfgnn.dynamics.stationarity import is_heated, mixing
+from mfgnn.dynamics.step_size import UNSTABLE, stable_step
+from mfgnn.dynamics.stiffness import measure_stiffness, measure_wall_force
+from mfgnn.dynamics.trapping import MAX_AUTOCORRELATION, lagged_pairs, slowest_autocorrelation
 from mfgnn.embedding.node_types import NodeTypes
 from mfgnn.embedding.skeleton import fit_skeleton
 from mfgnn.errors import InputError
@@ -57,6 +60,7 @@ class Langevin(Learner):
     average: bool = True
     skeleton_tolerance: float | None = 1e-4
     _skeleton: NodeTypes | None = dataclasses.field(default=None, repr=False)
+    _tuned_on: Hashable = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_integrator(self.integrator)
@@ -94,14 +98,21 @@ class Langevin(Learner):
             skeleton = fit_skeleton(problem.embedding, particles, tolerance)
         num_steps = self.num_steps or _rounded(pilot.history.time[-1] / step_size)
         return dataclasses.replace(
-            self, num_steps=num_steps, step_size=step_size, _skeleton=skeleton
+            self,
+            num_steps=num_steps,
+            step_size=step_size,
+            _skeleton=skeleton,
+            _tuned_on=skeleton and _skeleton_key(problem),
         )
 
     def prepare(self, problem: Problem) -> Problem:
-        return problem if self._skeleton is None else problem._with(embedding=self._skeleton)
+        """The problem on the skeleton, if it has the graphs, model and prior that `tune` saw."""
+        if self._skeleton is None or self._tuned_on != _skeleton_key(problem):
+            return problem
+        return problem._with(embedding=self._skeleton)
 
     def fit(self, problem: Problem, key: jax.Array) -> Fit:
-        """One run. It has converged if its step is stable at the end and it is stationary."""
+        """One run, which has converged if it passes the tests of `simulate` at its end."""
         if self.num_steps is None or self.step_size is None:
             raise InputError("Call tune first, or give Langevin both num_steps and step_size.")
         integrator, step_size, target = self.integrator, self.step_size, problem.target
@@ -114,18 +125,25 @@ class Langevin(Learner):
             schedule = Schedule(steps, steps >= 0, jnp.full(length, problem.alpha, jnp.float32))
             forces = Forces(target, None, None)
             end = take_steps(integrator, forces, noise_key, state, schedule, step_size)
-            return end.state, (end.state.params, end.midpoint, end.probes)
+            return end.state, (end.state.params, end.midpoint, end.probes, end.temperature)
 
         state = first_state(problem, integrator, start_key, None, self.num_particles)
         ends = self.num_steps - 1 - length * jnp.arange(num_chunks)[::-1]
         state, records = jax.lax.scan(chunk, state, ends)
-        clouds, midpoints, probes = jax.tree.map(lambda leaf: leaf[num_chunks // 3 :], records)
+        records = jax.tree.map(lambda leaf: leaf[num_chunks // 3 :], records)
+        clouds, midpoints, probes, temperatures = records
 
-        converged = jnp.asarray(mixing(probes[None]).stationary)
+        converged = jnp.asarray(mixing(probes[None]).stationary) & ~is_heated(temperatures[None])
+        if (num_clouds := len(probes)) > 1:
+            particles, *times = lagged_pairs(num_clouds, self.num_particles)
+            earlier, later = (jax.tree.map(itemgetter((at, particles)), clouds) for at in times)
+            slowest = slowest_autocorrelation(target.embedding, earlier, later, len(particles))
+            converged &= slowest <= MAX_AUTOCORRELATION
         if integrator.target_acceptance is None:
             midpoint = jax.tree.map(lambda leaf: leaf[-1], midpoints)
             stiffness = measure_stiffness(check_key, target, midpoint)
-            converged &= step_size <= UNSTABLE * integrator.stable_step(stiffness)
+            limit = stable_step(integrator, stiffness, measure_wall_force(target, midpoint))
+            converged &= step_size <= UNSTABLE * limit
         if not self.average:
             return Fit(ParticleCloud(problem.model, state.params, schema=problem.schema), converged)
         pooled = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), clouds)
@@ -140,6 +158,12 @@ class Langevin(Learner):
         learner = object.__new__(cls)
         vars(learner).update(structure, **dict(zip(_LEAVES, leaves, strict=True)))
         return learner
+
+
+def _skeleton_key(problem: Problem) -> Hashable:
+    """What a skeleton depends on. A problem that has passed through ``jit`` matches none."""
+    data = problem._data
+    return None if data is None else (data.fingerprint(), problem.model, problem.prior)
 
 
 def _rounded(num_steps: float) -> int:

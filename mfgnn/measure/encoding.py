@@ -9,8 +9,9 @@ import numpy as np
 from mfgnn.errors import InputError
 from mfgnn.graphs.schema import Schema
 from mfgnn.measure.cloud import ParticleCloud, TimeAverage
-from mfgnn.model.networks import NETWORKS
+from mfgnn.model.networks import NETWORKS, Network
 from mfgnn.model.neuron import Model, Neuron, particle_template
+from mfgnn.storage.settings import from_stored, is_described
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 
@@ -26,7 +27,7 @@ def part(prefix: str, arrays: Arrays) -> Arrays:
 
 
 def encode_model(model: Model) -> dict[str, Any]:
-    """A built-in network's arguments. Of a user's neuron only the name is kept."""
+    """A built-in network's arguments. Of a neuron or a subclass only the name is kept."""
     names = {kind: name for name, kind in NETWORKS.items()}
     if type(model) in names:
         return {"name": names[type(model)], **dataclasses.asdict(model)}  # type: ignore[index]
@@ -36,14 +37,21 @@ def encode_model(model: Model) -> dict[str, Any]:
 def decode_model(stored: dict[str, Any], given: Model | None) -> Model:
     arguments = dict(stored)
     if (name := arguments.pop("name")) != "own":
-        model = NETWORKS[name](**arguments)
+        model = from_stored(NETWORKS[name], arguments)
         if given not in (None, model):
             raise InputError(f"The file holds {model}, not {given}.")
         return model
-    if not isinstance(given, Neuron):
+    description = stored["description"]
+    if isinstance(given, Network):
+        # A repr that names an address cannot be compared.
+        fits = " at 0x" in description or is_described(given, description)
+    else:
+        fits = isinstance(given, Neuron)
+    if given is None or not fits:
+        instead = "" if given is None else f", not {given}"
         raise InputError(
-            f"The file holds particles of {stored['description']}, and no code is stored. "
-            "Pass that neuron as model=."
+            f"The file holds particles of {description}, and no code is stored. "
+            f"Pass that neuron as model={instead}."
         )
     return given
 

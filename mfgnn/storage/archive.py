@@ -19,7 +19,7 @@ from mfgnn.storage.layouts import HEADER_LAYOUT, faults, mismatches
 from mfgnn.storage.summary import to_builtin
 from mfgnn.storage.versions import library_versions
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER = "mfgnn.json"
 
 # What zipfile raises depends on which byte is wrong.

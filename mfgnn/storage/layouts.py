@@ -44,6 +44,7 @@ _RESUME = {
     "stopped?": bool,
     "mixed?": [_NUMBER],
     "last_unstable?": int,
+    "ceiling?": _NUMBER,
     "chosen?": [bool],
 }
 _RUN = {

@@ -1,12 +1,14 @@
 """Dataclasses as stored settings, which stay readable when a later release adds fields."""
 
 import dataclasses
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from mfgnn.errors import InputError
 
 Settings = TypeVar("Settings")
+_IN_PARENTHESES = r"\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)"
 
 
 def from_stored(kind: type[Settings], stored: Mapping[str, Any]) -> Settings:
@@ -25,3 +27,35 @@ def from_stored(kind: type[Settings], stored: Mapping[str, Any]) -> Settings:
         if required and name not in stored:
             raise InputError(f"The stored {kind.__name__} is damaged: it has no {name!r}.")
     return kind(**stored)
+
+
+def describe(value: Any) -> str:
+    """A name for an integrator, prior, loss or model that is the same in another process."""
+    text = repr(value)
+    return type(value).__qualname__ if " at 0x" in text else text
+
+
+def is_described(value: Any, description: str) -> bool:
+    """Whether `describe` gave this for an equal value, perhaps before its class gained fields."""
+    classes = [type(value)] if dataclasses.is_dataclass(value) else []
+    return without_defaults(description, classes) == without_defaults(describe(value), classes)
+
+
+def defaults(kind: Any) -> dict[str, Any]:
+    """The fields of a dataclass that have a default."""
+    fields = dataclasses.fields(kind)
+    return {each.name: each.default for each in fields if each.default is not dataclasses.MISSING}
+
+
+def without_defaults(text: str, classes: Sequence[type]) -> str:
+    """The text, with each repr of these dataclasses reduced to the fields not at their default."""
+    named = {kind.__name__: kind for kind in classes}
+
+    def shortened(call: re.Match) -> str:
+        fields = without_defaults(call[2], classes)
+        for name, default in defaults(named[call[1]]).items():
+            item = re.escape(f"{name}={without_defaults(repr(default), classes)}")
+            fields = re.sub(rf"(^|, ){item}(?=, |$)", "", fields)
+        return f"{call[1]}({fields.removeprefix(', ')})"
+
+    return re.sub(rf"\b({'|'.join(named)}){_IN_PARENTHESES}", shortened, text) if named else text

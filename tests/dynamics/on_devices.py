@@ -38,7 +38,13 @@ def check_exchanges(mesh):
     forces, schedule = Forces(problem.target, None, mesh), chunks.Schedule(steps, steps < 5, steps)
     state = integrator.init(key, np.ones((300, 4), np.float32))
     state = jax.device_put(state, jax.NamedSharding(mesh, SPLIT))
-    chunk = jax.jit(lambda state: chunks.take_steps(integrator, forces, key, state, schedule, 0.1))
+
+    @jax.jit
+    def chunk(state):
+        # The temperature is one more sum, at the end of a chunk and not in its steps.
+        end = chunks.take_steps(integrator, forces, key, state, schedule, 0.1)
+        return end._replace(temperature=None)
+
     collectives = r"(\S+) (all-reduce|all-gather|all-to-all|collective-permute)[-a-z]*\("
     found = set(re.findall(collectives, chunk.lower(state).compile().as_text()))
     assert found == {("f32[12]{0}", "all-reduce")}, found

@@ -3,18 +3,25 @@
 import errno
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
+from verdicts import paths
 
 import mfgnn as mf
 from mfgnn.dynamics.simulation import Simulation
+from mfgnn.storage.archive import read_archive, write_archive
 from tests import own_parts
+
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def simulate(problem, **options):
@@ -24,7 +31,7 @@ def simulate(problem, **options):
 
 def assert_same(run, other):
     def contents(run):
-        scalars = (run.status, run.message, run.r_hat, run.kernel, run.acceptance)
+        scalars = (run.status, run.message, run.r_hat, run.error, run.kernel, run.acceptance)
         return jax.tree.leaves((run.measure, run.averaged, vars(run.history))), scalars
 
     np.testing.assert_equal(*jax.device_get((contents(run), contents(other))))
@@ -160,3 +167,100 @@ def test_after_a_kill_at_a_random_moment_the_resumed_run_is_identical(problem, t
     assert_same(
         simulate(problem, num_steps=3000, checkpoint=path), simulate(problem, num_steps=3000)
     )
+
+
+def test_another_function_of_the_same_name_is_refused(small, tmp_path):
+    def parts(scale):
+        def loss(prediction, label):
+            return scale * (prediction - label) ** 2
+
+        def apply(params, graphs):
+            return scale * own_parts.mean_feature(params, graphs)
+
+        class Prior(own_parts.LogisticPrior):
+            def log_density(self, values):
+                return super().log_density(scale * values)
+
+        return {
+            "model": mf.Neuron(apply, own_parts.LINEAR.init),
+            "loss": loss,
+            "prior": Prior(),
+            "observe": lambda cloud: scale * cloud.params["weights"].sum(),
+        }
+
+    def run(observe, **others):
+        options = {"num_particles": 4, "num_steps": 20, "checkpoint": tmp_path / "run"}
+        return simulate(mf.Problem(small, alpha=5.0, **others), observe=observe, **options)
+
+    same = parts(1.0)
+    first = run(**same)
+    for name, other in parts(1.01).items():
+        with pytest.raises(ValueError, match=f"different {name}: it has the same name"):
+            run(**same | {name: other})
+    np.testing.assert_array_equal(run(**parts(1.0)).history.risk, first.history.risk)
+
+
+def test_a_checkpoint_outlives_a_new_option_with_a_default(problem, tmp_path):
+    """The stored description lacks a field, as that of an earlier release would."""
+    path = tmp_path / "run"
+    simulate(problem, num_steps=20, checkpoint=path)
+    kind, settings, arrays = read_archive(path)
+    identity = settings["resume"]["identity"]
+    identity["model"] = "GCN(filter='sym', readout='mean', output_bound=1.0)"
+    identity["integrator"] = "BAOAB()"
+    del identity["batch_size"]
+    write_archive(path, kind, settings, arrays, overwrite=True)
+    with pytest.raises(ValueError, match="different model"):
+        simulate(problem.replace(model=mf.GCN(activation="relu")), num_steps=40, checkpoint=path)
+    with pytest.raises(ValueError, match=r"different batch_size \(None, now 4\)"):
+        simulate(problem, num_steps=40, batch_size=4, checkpoint=path)
+    resumed = simulate(problem, num_steps=40, checkpoint=path)
+    np.testing.assert_array_equal(
+        resumed.measure.params, simulate(problem, num_steps=40).measure.params
+    )
+
+
+def test_a_run_that_ended_inside_its_annealing_goes_on(problem, tmp_path):
+    options = {"anneal": optax.linear_schedule(1.0, 100.0, 500), "checkpoint": tmp_path / "run"}
+    simulate(problem, num_steps=100, **options)
+    other = options | {"anneal": optax.linear_schedule(1.0, 100.0, 400)}
+    with pytest.raises(ValueError, match="different anneal"):
+        simulate(problem, num_steps=1500, **other)
+    resumed = simulate(problem, num_steps=1500, **options)
+    whole = simulate(problem, num_steps=1500, anneal=options["anneal"])
+    assert resumed.converged
+    np.testing.assert_array_equal(resumed.averaged.params, whole.averaged.params)
+
+
+def test_a_finished_run_goes_on_to_a_finer_tolerance(problem, tmp_path):
+    first = simulate(problem, checkpoint=tmp_path / "run")
+    resumed = simulate(problem, tolerance=first.error / 2, checkpoint=tmp_path / "run")
+    assert resumed.num_steps > first.num_steps
+    assert_same(resumed, simulate(problem, tolerance=first.error / 2))
+
+
+def test_two_runs_cannot_share_a_checkpoint(problem, tmp_path, at_step):
+    def second():
+        with pytest.raises(ValueError, match="in use by another run"):
+            simulate(problem, num_steps=20, checkpoint=tmp_path / "run", overwrite=True)
+        refused.append(True)
+
+    refused = []
+    at_step(10, second)
+    simulate(problem, num_steps=20, checkpoint=tmp_path / "run")
+    assert refused and os.listdir(tmp_path) == ["run"]
+
+
+def test_a_trapped_run_that_format_one_called_converged_is_judged_again(tmp_path):
+    problem = mf.Problem(paths(np.random.default_rng(0), 1.0, 2), mf.GCN(), 1e4, loss=logistic)
+    path = shutil.copy(STORED / "trapped-checkpoint-1.npz", tmp_path)
+    assert mf.restore(path).converged and np.isnan(mf.restore(path).error)
+    options = {"max_averaged": 512, "checkpoint": path}
+    with pytest.raises(ValueError, match="different model or loss"):
+        simulate(problem.replace(loss=own_parts.log_cosh), **options)
+    with pytest.warns(mf.ConvergenceWarning, match="Trapped"):
+        simulate(problem, **options)
+
+
+def logistic(prediction, label):
+    return jax.nn.softplus(-prediction * label)

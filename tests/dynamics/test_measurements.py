@@ -1,5 +1,7 @@
 """Stiffness, stationarity and thinning against known answers."""
 
+import types
+
 import blackjax
 import jax
 import numpy as np
@@ -7,9 +9,13 @@ import pytest
 import scipy.signal
 
 import mfgnn as mf
-from mfgnn.dynamics.recording import Thinned
-from mfgnn.dynamics.stationarity import mixing
+from mfgnn.dynamics.average import Average, Thinned
+from mfgnn.dynamics.chunks import Chunk
+from mfgnn.dynamics.stationarity import mixing, standard_error
+from mfgnn.dynamics.step_size import Check, StepControl
 from mfgnn.dynamics.stiffness import measure_stiffness
+from mfgnn.dynamics.trapping import NUM_PAIRS, slowest_autocorrelation
+from tests import own_parts
 
 
 @pytest.mark.parametrize(("alpha", "num_particles"), [(1000.0, 40), (30.0, 1)])
@@ -54,3 +60,48 @@ def test_thinning_is_bounded_even_and_leaves_out_the_burn_in():
         kept = list(thinned.values.values())
         assert len(kept) <= 16 and min(kept) > step // 3 and len(set(np.diff(kept))) <= 1
         assert step < 300 or len(kept) >= 8
+
+
+@pytest.mark.parametrize("memory", [0.0, 0.6, 0.97])
+def test_the_slowest_autocorrelation_is_that_of_the_slowest_parameter(small, memory):
+    """Φ is linear in three weights, of which one is remembered, and has the least variance."""
+    generator = np.random.default_rng(0)
+    earlier, fresh = generator.normal(size=(2, NUM_PAIRS, 3)) * [1, 1, 0.2]
+    kept = np.array([0, 0, memory])
+    later = kept * earlier + np.sqrt(1 - kept**2) * fresh
+    embedding = mf.Problem(small, own_parts.LINEAR, 1.0).embedding
+    pairs = ({"weights": np.float32(each)} for each in (earlier, later))
+    found = jax.jit(slowest_autocorrelation)(embedding, *pairs, NUM_PAIRS)
+    assert found == pytest.approx(memory, abs=4 / NUM_PAIRS**0.5)
+
+
+def test_the_standard_error_of_an_autoregression_and_of_a_hidden_drift():
+    draws = autoregression(0.8, (8, 2200, 10))
+    assert standard_error(draws) == pytest.approx(5 / 2000**0.5, rel=4 / 160**0.5)
+    time = np.arange(400)[None, :, None]
+    assert standard_error(np.cos(2 * time) + time / 2000) > 0.04
+
+
+def test_the_clouds_that_are_averaged_make_up_for_thinning():
+    generator, errors = np.random.default_rng(0), []
+    for _ in range(20):
+        average, draws = Average(32), generator.normal(size=(2000, 1, 2))
+        for step, draw in enumerate(draws, 1):
+            state = types.SimpleNamespace(params=draw[:, None])
+            average.offer(10 * step, Chunk(state, None, None, None, draw, np.ones(1)), 0)
+        distance = average.params(average.chosen()).mean(axis=1) - draws.mean(axis=0)
+        errors.append([np.sqrt(np.mean(distance**2)), average.error().thinning])
+    true, reported = np.mean(errors, axis=0)
+    assert true < 32**-0.5 / 4 and reported == pytest.approx(true, rel=0.2)
+
+
+def test_an_unstable_check_lowers_the_step_and_restarts_the_burn_in():
+    settings = types.SimpleNamespace(
+        integrator=mf.BAOAB(), step_size=None, burn_in=None, annealed=0
+    )
+    control = StepControl(settings, mf.Gaussian())
+    for step, stiffness in [(0, 100), (300, 100), (400, 1600), (500, 100), (700, 100)]:
+        control.checks.append(Check(step, control.step_size, stiffness, 1.0))
+        control.steer(0.0)
+    assert control.step_size == pytest.approx(1 / 40)
+    assert control.burn_in(700) == 500 and not control.unstable_after(500)

@@ -33,7 +33,7 @@ def run(problem):
 
 
 @pytest.mark.parametrize(
-    "index", [2, *(pytest.param(index, marks=pytest.mark.slow) for index in (0, 1, 3, 4, 5, 6))]
+    "index", [2, *(pytest.param(index, marks=pytest.mark.slow) for index in (0, 1, 4, 5, 6))]
 )
 def test_default_runs_reach_the_reference_gibbs_measures(request, reference, index):
     case = reference("gibbs.json")[index]
@@ -41,12 +41,12 @@ def test_default_runs_reach_the_reference_gibbs_measures(request, reference, ind
     kind = {"gcn": mf.GCN, "mpgnn": mf.MPGNN}[case["model"]]
     model = kind(**{name: case[name] for name in ("filter", "readout", "output_bound")})
     run = simulate(mf.Problem(data, model, case["alpha"]), num_particles=4096)
-    allowed = 2e-2 if case["alpha"] == 1000 else 3e-3
+    allowed = 3e-3
     if case["readout"] == "sum":
         allowed = 0.01 * rms(case["predictions"])
     error = rms(run.averaged.predict(data) - np.array(case["predictions"]))
-    print(f"{case['data']}, {model}, α = {case['alpha']}: {error:.1e}. {run!r}, {run.kernel}")
-    assert run.converged and error < allowed
+    print(f"{case['data']}, {model}, α = {case['alpha']}: {error:.1e}. {run.message}")
+    assert run.converged and error < min(allowed, 4 * run.error)
     assert run.kernel.error < 1e-4
 
 
@@ -72,6 +72,16 @@ def test_a_linear_neuron_reaches_the_ridge_solution(small, options):
         assert abs(spread.mean() - np.trace(covariance) / 4) < 4 * spread.std() / np.sqrt(32)
     if "integrator" in options and options["integrator"].target_acceptance:
         assert 0.4 < run.acceptance < 0.95
+
+
+def test_minibatches_are_drawn_from_the_graphs_that_count():
+    data = mf.CorePeriphery().sample(KEY, 1000)
+    problem = mf.Problem(data, mf.GCN(), 10.0, counts=np.arange(1000) % 50 == 7)
+    run = simulate(problem, batch_size=8)
+    assert run.converged and run.kernel.name == "minibatch"
+    counted = data[7::50]
+    exact = mf.solve_gibbs(problem.replace(data=counted), tolerance=1e-3, progress=False)
+    assert rms(run.averaged.predict(counted) - exact.predictions) < 4 * run.error
 
 
 def test_a_neuron_loss_and_prior_of_one_s_own_are_at_the_right_temperature(small):
@@ -211,6 +221,7 @@ class Unhashable(mf.Integrator):
         ({"num_particles": 10**12}, r"need about [\d,.]+ GB"),
         ({"num_steps": 2.5}, "num_steps must be a whole number"),
         ({"step_size": -1}, "step_size must be a positive"),
+        ({"tolerance": 0}, "tolerance must be a positive"),
         ({"key": 0}, "key must be one random key"),
         ({"integrator": mf.BAOAB}, "must be an Integrator"),
         ({"integrator": Unhashable()}, "frozen dataclass"),

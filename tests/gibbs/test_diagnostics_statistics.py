@@ -1,5 +1,6 @@
 """The statistics behind the distances, each against a formula or another library."""
 
+import arviz
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,12 +66,46 @@ def test_mixing_of_autoregressive_chains():
     mixed = mf.diagnostics.mixing(draws)
     # Sokal's variance of an autocorrelation time summed over a window of 50 records.
     error = np.sqrt(2 * 101 / draws.size)
-    assert mixed.num_draws == 8000 and mixed.r_hat < 1.01
+    assert mixed.num_draws == 8000
+    assert mixed.r_hat == pytest.approx(max(map(arviz.rhat, draws.reshape(4, 2000, 50).T.mT)))
     assert mixed.effective_sample_size == pytest.approx(8000 * 0.2 / 1.8, rel=4 * error)
     np.testing.assert_allclose(jax.jit(mf.diagnostics.mixing)(draws), mixed, rtol=1e-3)
 
     assert mf.diagnostics.mixing(draws + np.arange(4)[:, None, None, None]).r_hat > 1.05
     assert mf.diagnostics.mixing(draws[:1] + np.linspace(0, 4, 2000)[:, None, None]).r_hat > 1.05
+
+
+NOISE = np.random.default_rng(1).normal(size=(4, 501))
+CHAINS = {
+    "independent": NOISE,
+    "short": NOISE[:2, :9],
+    "autoregressive": scipy.signal.lfilter([1], [1, -0.9], NOISE, axis=1),
+    "antithetic": scipy.signal.lfilter([1], [1, 0.7], NOISE, axis=1),
+    "shifted": NOISE + np.array([[0], [0], [0], [1]]),
+    "scaled": NOISE * np.array([[1], [1], [1], [5]]),
+    "heavy tails": NOISE / NOISE[::-1, ::-1] + np.array([[0], [0], [0], [3]]),
+    "ties": NOISE.round(),
+    "three constant": NOISE * np.array([[0], [0], [0], [1]]),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_mixing_is_arviz_s(name):
+    draws = CHAINS[name]
+    mixed = mf.diagnostics.mixing(draws)
+    assert mixed.r_hat == pytest.approx(arviz.rhat(draws), rel=1e-9)
+    sizes = arviz.ess(draws, method="bulk"), arviz.ess(draws, method="tail", prob=(0.05, 0.95))
+    assert mixed.effective_sample_size == pytest.approx(min(sizes), rel=1e-9)
+
+
+def test_chains_that_stand_still_have_not_mixed():
+    stuck = mf.diagnostics.mixing(CHAINS["three constant"])
+    assert stuck.r_hat > 1.5 and stuck.effective_sample_size < stuck.num_draws / 10
+    # One such entry shows among many good ones, and entries that are constant throughout do not.
+    entries = [1e-6 * CHAINS["three constant"], np.ones_like(NOISE), *[NOISE] * 20]
+    assert mf.diagnostics.mixing(np.stack(entries, axis=-1)).r_hat == pytest.approx(stuck.r_hat)
+    for draws in (np.ones((4, 100)), np.where(NOISE > 3, np.nan, NOISE)):
+        assert np.isnan(mf.diagnostics.mixing(draws)[:2]).all()
 
 
 @pytest.mark.parametrize("draws", [np.ones(100), np.ones((4, 7)), np.ones((0, 9)), {"risk": 1}])

@@ -32,3 +32,18 @@ def test_a_short_fit_returns_its_last_cloud_on_request_and_is_not_converged(smal
     assert not fit.converged
     with pytest.raises(ValueError, match="Call tune first"):
         mf.Langevin().fit(problem, jax.random.key(0))
+
+
+def test_a_skeleton_serves_only_the_problem_that_it_was_fitted_to():
+    data = mf.load("learnable")
+    problem = mf.Problem(data[:40], mf.GCN(), 10.0)
+    learner = mf.Langevin(num_particles=64, num_steps=96, skeleton_tolerance=1e-2)
+    learner = learner.tune(problem, jax.random.key(0))
+    same = mf.Problem(data[:40], mf.GCN(), 20.0, counts=np.arange(40))
+    assert learner.prepare(same).embedding.cost < same.embedding.cost
+    for other in (
+        problem.replace(data=data[40:80]),
+        problem.replace(model=mf.GCN(filter="rw")),
+        problem.replace(prior=mf.Gaussian(10.0)),
+    ):
+        assert learner.prepare(other).embedding is other.embedding

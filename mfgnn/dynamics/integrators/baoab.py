@@ -54,3 +54,12 @@ class BAOAB(Integrator):
 
     def stable_step(self, stiffness: Any) -> Any:
         return 2 / stiffness**0.5
+
+    def relaxation_time(self, stiffness: float) -> float:
+        return max(self.friction / stiffness, 2 / self.friction)
+
+    def temperature(self, state: State) -> jax.Array:
+        """The mean squared velocity, which is exactly 1 on a Gaussian at any stable step."""
+        leaves = jax.tree.leaves(state.velocity)
+        squares = sum(jnp.square(leaf).sum(dtype=jnp.float32) for leaf in leaves)
+        return jnp.asarray(squares / sum(leaf.size for leaf in leaves))

@@ -47,6 +47,14 @@ class Integrator(abc.ABC):
         """The step at which the scheme blows up on a Gaussian of variance 1/stiffness."""
         return 2 / stiffness
 
+    def relaxation_time(self, stiffness: float) -> float:
+        """About how long the dynamics takes to forget its start on that Gaussian."""
+        return 1 / stiffness
+
+    def temperature(self, state: Any) -> ArrayLike:
+        """A statistic whose mean at equilibrium is 1, and more if the step heats the cloud."""
+        return 1.0
+
 
 def standard_normal(key: jax.Array, like: Params) -> Params:
     """Independent N(0, 1) noise for every entry of a pytree."""

@@ -6,7 +6,6 @@ change when a later release adds an option, which is no difference while it has 
 
 import dataclasses
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,9 +15,9 @@ from mfgnn.learners.base import Learner
 from mfgnn.model.losses import Loss
 from mfgnn.model.networks import Network
 from mfgnn.model.priors import Prior
+from mfgnn.storage.settings import defaults, without_defaults
 
 _BASES = Network, Prior, Loss, Integrator, Learner, CorePeriphery, ErdosRenyi, StochasticBlockModel
-_IN_PARENTHESES = r"\(((?:[^()]|\((?:[^()]|\([^()]*\))*\))*)\)"
 _NOT_SET: Any = object()
 
 
@@ -46,7 +45,8 @@ def _same(old: Any, new: Any) -> bool:
     if old == new or repr(old) == repr(new):
         return True
     is_text = isinstance(old, str) and isinstance(new, str)
-    return is_text and _without_defaults(old) == _without_defaults(new)
+    classes = list(_classes())
+    return is_text and without_defaults(old, classes) == without_defaults(new, classes)
 
 
 def _classes(bases: Any = _BASES) -> Iterator[Any]:
@@ -56,30 +56,11 @@ def _classes(bases: Any = _BASES) -> Iterator[Any]:
         yield from _classes(base.__subclasses__())
 
 
-def _defaults(kind: Any) -> dict[str, Any]:
-    fields = dataclasses.fields(kind)
-    return {each.name: each.default for each in fields if each.default is not dataclasses.MISSING}
-
-
 def _has_default(values: Mapping[str, Any], name: str) -> bool:
     """Whether these are the fields of a known class, and this one has its default."""
     return any(
         {field.name for field in dataclasses.fields(kind)} == values.keys()
-        and name in _defaults(kind)
-        and values[name] == json.loads(json.dumps(_defaults(kind)[name], default=repr))
+        and name in defaults(kind)
+        and values[name] == json.loads(json.dumps(defaults(kind)[name], default=repr))
         for kind in _classes()
     )
-
-
-def _without_defaults(text: str) -> str:
-    """The text, with each repr of a known class reduced to the fields that are not at default."""
-    classes = {kind.__name__: kind for kind in _classes()}
-
-    def shortened(call: re.Match) -> str:
-        fields = _without_defaults(call[2])
-        for name, default in _defaults(classes[call[1]]).items():
-            item = re.escape(f"{name}={_without_defaults(repr(default))}")
-            fields = re.sub(rf"(^|, ){item}(?=, |$)", "", fields)
-        return f"{call[1]}({fields.removeprefix(', ')})"
-
-    return re.sub(rf"\b({'|'.join(classes)}){_IN_PARENTHESES}", shortened, text)

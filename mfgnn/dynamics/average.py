@@ -1,0 +1,165 @@
+"""The time average of a run in bounded memory, and its error."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mfgnn.dynamics.chunks import Chunk
+from mfgnn.dynamics.recording import stack_in_time
+from mfgnn.dynamics.replicas import to_host
+from mfgnn.dynamics.settings import GRID
+from mfgnn.dynamics.stationarity import FEWEST_DRAWS, Mixing, mixing, standard_error
+from mfgnn.dynamics.trapping import NUM_PAIRS, lagged_pairs
+from mfgnn.model.neuron import Params
+
+_TRACE_LENGTH = 512
+_MOST_LEFT_OUT = 1 / 4
+
+
+@dataclasses.dataclass
+class Thinned:
+    """Values at evenly spaced steps. When there are too many, every other one is dropped."""
+
+    capacity: int
+    stride: int = GRID
+    values: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+    def offer(self, step: int, value: Callable[[], Any], window_start: int) -> None:
+        """Keeps ``value()`` if this step is due, and forgets what lies in the burn-in."""
+        self.discard(window_start)
+        if step <= window_start or step % self.stride:
+            return
+        self.values[step] = value()
+        if len(self.values) > self.capacity:
+            self.stride *= 2
+            self.values = {at: kept for at, kept in self.values.items() if at % self.stride == 0}
+
+    def discard(self, window_start: int) -> None:
+        while self.values and (oldest := next(iter(self.values))) <= window_start:
+            del self.values[oldest]
+        if not self.values:
+            self.stride = GRID
+
+    def stacked(self, field: str) -> Any:
+        """One field of the values along a new axis of time, after that of the replicas."""
+        return stack_in_time([getattr(value, field) for value in self.values.values()])
+
+
+class Draw(NamedTuple):
+    predictions: np.ndarray
+    total: np.ndarray
+    """The sum of all draws so far, from which thinning loses none."""
+    temperature: np.ndarray
+
+
+class Snapshot(NamedTuple):
+    params: Params
+    predictions: np.ndarray
+
+
+class Error(NamedTuple):
+    """The two parts of the rms error of the averaged clouds' predictions."""
+
+    sampling: float = math.inf
+    """The Monte Carlo error of the mean over all draws. It falls as the run goes on."""
+    thinning: float = 0.0
+    """The distance from that mean to the mean over the clouds that are kept."""
+
+    @property
+    def total(self) -> float:
+        return math.hypot(self.sampling, self.thinning)
+
+
+class Average:
+    """Predictions (replicas × graphs) and clouds after the burn-in."""
+
+    def __init__(self, num_clouds: int) -> None:
+        self.trace, self.clouds = Thinned(_TRACE_LENGTH), Thinned(num_clouds)
+        self.total = np.zeros(1)
+
+    def offer(self, step: int, chunk: Chunk, window_start: int) -> None:
+        """Takes in the end of a chunk of steps."""
+        if step % GRID:
+            return self.discard(window_start)
+        predictions, temperature = to_host((chunk.probes, chunk.temperature))
+        self.total = self.total + predictions
+        self.trace.offer(step, lambda: Draw(predictions, self.total, temperature), window_start)
+        self.clouds.offer(
+            step, lambda: Snapshot(to_host(chunk.state.params), predictions), window_start
+        )
+
+    def discard(self, window_start: int) -> None:
+        """Forgets all up to this step."""
+        self.trace.discard(window_start)
+        self.clouds.discard(window_start)
+
+    def mixing(self) -> Mixing:
+        if not self.trace.values:
+            return Mixing(math.nan, 0.0)
+        return Mixing(*map(float, mixing(self.trace.stacked("predictions").astype(np.float64))))
+
+    def temperatures(self) -> np.ndarray:
+        return self.trace.stacked("temperature") if self.trace.values else np.ones((1, 1))
+
+    def error(self) -> Error:
+        if len(self.trace.values) <= FEWEST_DRAWS or not self.clouds.values:
+            return Error()
+        blocks = self._block_means()
+        kept = self.clouds.stacked("predictions")[:, self.chosen()].mean(axis=1, dtype=np.float64)
+        return Error(standard_error(blocks), _rms(kept - blocks.mean(axis=1)))
+
+    def scale(self) -> float:
+        """The rms of the mean predictions."""
+        return _rms(self.trace.stacked("predictions").mean(axis=1)) if self.trace.values else 0.0
+
+    def chosen(self) -> np.ndarray:
+        """Which of the kept clouds to average.
+
+        Thinning alone would leave the noise of a few clouds however long the run is. So clouds are
+        left out greedily while that brings their mean closer to the mean over all draws.
+        """
+        chosen = np.ones(len(self.clouds.values), bool)
+        if self.clouds.stride == GRID or len(self.trace.values) <= FEWEST_DRAWS or not chosen.any():
+            return chosen
+        offsets = self.clouds.stacked("predictions") - self._block_means().mean(1, keepdims=True)
+        offsets = offsets.swapaxes(0, 1).reshape(len(chosen), -1)
+        for _ in range(int(_MOST_LEFT_OUT * len(chosen))):
+            total, count = offsets[chosen].sum(axis=0), chosen.sum()
+            without = np.where(chosen, np.linalg.norm(total - offsets, axis=1), np.inf)
+            if not without.min() / (count - 1) < np.linalg.norm(total) / count:
+                break
+            chosen[without.argmin()] = False
+        return chosen
+
+    def params(self, chosen: np.ndarray) -> Params:
+        """These clouds, pooled in order of time: replicas × particles × ..."""
+        clouds = [each.params for each in self.clouds.values.values()]
+        wanted = (clouds[index] for index in np.flatnonzero(chosen))
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis=1), *wanted)
+
+    def lagged_particles(self) -> tuple[Params, Params, int]:
+        """The arguments of `slowest_autocorrelation`, in one shape. It needs two clouds."""
+        clouds = [each.params for each in self.clouds.values.values()]
+        shape = jax.tree.leaves(clouds[0])[0].shape[:2]
+        pairs = lagged_pairs(len(clouds), math.prod(shape))
+        particles, earlier, later = (np.resize(indices, NUM_PAIRS) for indices in pairs)
+        replicas, particles = np.unravel_index(particles, shape)
+
+        def at(times: np.ndarray) -> Params:
+            places = list(zip(times, replicas, particles, strict=True))
+            return jax.tree.map(
+                lambda *leaves: np.stack([leaves[t][r, p] for t, r, p in places]), *clouds
+            )
+
+        return at(earlier), at(later), len(pairs[0])
+
+    def _block_means(self) -> np.ndarray:
+        return np.diff(self.trace.stacked("total"), axis=1) * GRID / self.trace.stride
+
+
+def _rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
