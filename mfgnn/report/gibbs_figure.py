@@ -90,7 +90,7 @@ def plot_distance(
     signed = bool(floor.floor <= 0 or (values <= 0).any())
     if signed and reach > 0:
         ax.set_yscale("symlog", linthresh=10 ** np.round(np.log10(abs(floor.floor) + reach)))
-    elif not signed:
+    elif not signed and np.isfinite(values).any():
         ax.set_yscale("log")
     ax.axhspan(floor.floor, floor.floor + reach, color=GREY, alpha=0.15, linewidth=0)
     if (times > 0).any():

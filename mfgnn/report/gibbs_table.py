@@ -22,8 +22,8 @@ LABELS = {
 
 def gibbs_table(exact: GibbsSolution, run: Run, distances: Mapping[str, Distance]) -> Table:
     """Each distance of the last cloud beside its floor, and the state of the solver and the run."""
-    replicas = run.measure.num_replicas
-    statistics = {"mean": np.mean, "largest": np.max} if replicas else {"last cloud": np.mean}
+    replicas = run.measure.num_replicas or 1
+    statistics = {"mean": np.mean, "largest": np.max} if replicas > 1 else {"last cloud": np.mean}
     rows = [
         [
             LABELS[name],
@@ -39,7 +39,7 @@ def gibbs_table(exact: GibbsSolution, run: Run, distances: Mapping[str, Distance
         + exact.message,
         f"Langevin: {run.message}",
     ]
-    if replicas:
+    if replicas > 1:
         notes.insert(
             0, f"Over the last clouds of {replicas:,} replicas. The verdict is on the mean."
         )
