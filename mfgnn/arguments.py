@@ -26,19 +26,20 @@ def choose(what: str, name: Any, options: Iterable[str]) -> str:
     raise InputError(f"Unknown {what} {name!r}. {hint}Choose from {', '.join(options)}.")
 
 
-def positive(what: str, value: Any, *, any_magnitude: bool = False) -> float:
-    """``value`` as a float, if it is positive and float32 can hold its square and inverse square.
-
-    With ``any_magnitude``, for a number that stays on the host, it only has to be finite.
-    """
-    number = as_float(value)
-    if not 0 < number < math.inf:
-        raise InputError(f"{what} must be a positive, finite number, not {value!r}.")
-    if not (any_magnitude or SMALLEST <= number <= LARGEST):
+def positive(what: str, value: Any) -> float:
+    """``value`` as a float, if it is positive and float32 holds its square and inverse square."""
+    if not SMALLEST <= (number := positive_finite(what, value)) <= LARGEST:
         raise InputError(
             f"{what} must lie between {SMALLEST:.2g} and {LARGEST:.2g}, not {number:g}: "
             "beyond these its square or its inverse square overflows in float32."
         )
+    return number
+
+
+def positive_finite(what: str, value: Any) -> float:
+    """`positive` without its limits, for a number that never enters float32 arithmetic."""
+    if not 0 < (number := as_float(value)) < math.inf:
+        raise InputError(f"{what} must be a positive, finite number, not {value!r}.")
     return number
 
 
@@ -52,7 +53,8 @@ def as_float(value: Any) -> float:
 
 def count(what: str, value: Any, *, least: int = 1) -> int:
     """``value`` as an int, if it is a whole number of at least ``least``."""
-    if not (isinstance(value, numbers.Real) and as_float(value).is_integer()) or value < least:
+    whole = isinstance(value, numbers.Real) and as_float(value).is_integer()
+    if not whole or value < least:
         raise InputError(f"{what} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 

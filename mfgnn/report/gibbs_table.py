@@ -1,6 +1,6 @@
 """The distances of a run from equilibrium, as a table."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -23,7 +23,9 @@ LABELS = {
 def gibbs_table(exact: GibbsSolution, run: Run, distances: Mapping[str, Distance]) -> Table:
     """Each distance of the last cloud beside its floor, and the state of the solver and the run."""
     replicas = run.measure.num_replicas or 1
-    statistics = {"mean": np.mean, "largest": np.max} if replicas > 1 else {"last cloud": np.mean}
+    statistics: dict[str, Callable] = {"last cloud": np.mean}
+    if replicas > 1:
+        statistics = {"mean": np.mean, "largest": np.max}
     rows = [
         [
             LABELS[name],

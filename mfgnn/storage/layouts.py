@@ -71,7 +71,7 @@ _EXACT = {
     "prior": ({"name": str, "std": _NUMBER}, {"name": str, "low": _NUMBER, "high": _NUMBER}),
     "schema": (_SCHEMA, NoneType),
 }
-_OUTPUT = ({"dims": [str], "value": str}, {"dims": [], "value": _SYMBOL | None})
+_OUTPUT: Any = ({"dims": [str], "value": str}, {"dims": [], "value": _SYMBOL | None})
 _CELL = {"point": {"*": _SYMBOL | None}, "outputs": {"*": _OUTPUT}, "failure": str}
 
 HEADER_LAYOUT = {"format_version": int, "kind": str, "settings": dict, "arrays": [str]}

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from mfgnn.storage.lock import exclusive
 from tests.gibbs.triangles import write_triangles
 
@@ -57,6 +59,7 @@ def test_the_first_process_may_take_any_time_for_its_report(tmp_path):
     assert json.loads((out / "summary.json").read_text())["kernel"]["devices"] == 2
 
 
+@pytest.mark.slow
 def test_all_processes_stop_if_the_folder_is_in_use(tmp_path):
     with exclusive(out := tmp_path / "out", is_folder=True):
         statuses, (first, second) = job(write_triangles(tmp_path), out)

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import mfgnn as mf
-from mfgnn.arguments import count, positive
+from mfgnn.arguments import count, positive_finite
 from mfgnn.errors import InputError
 
 USES = {
@@ -33,6 +33,6 @@ def test_a_box_needs_two_walls_in_float32(walls):
 
 
 def test_numbers_that_stay_on_the_host():
-    assert positive("seconds", 1e200, any_magnitude=True) == 1e200
+    assert positive_finite("seconds", 1e200) == 1e200
     with pytest.raises(InputError, match="steps must be a whole number"):
         count("steps", 10**400)
