@@ -39,6 +39,7 @@ def test_a_run_falls_from_the_prior_to_the_floors(triangles, tmp_path):
     assert matplotlib.image.imread(out / "report.png").std() > 0.05
 
 
+@pytest.mark.slow
 def test_each_replica_is_measured_on_its_own(triangles, tmp_path):
     done = command(triangles, "--out", tmp_path, "--particles", 64, "--steps", 30, "--replicas", 3)
     assert done.returncode == 0, done.stderr
