@@ -252,7 +252,7 @@ def test_two_runs_cannot_share_a_checkpoint(problem, tmp_path, at_step):
 
 
 def test_a_trapped_run_that_format_one_called_converged_is_judged_again(tmp_path):
-    problem = mf.Problem(paths(np.random.default_rng(0), 1.0, 2), mf.GCN(), 1e4, loss=logistic)
+    problem = mf.Problem(paths(np.random.default_rng(1), 1.0, 2), mf.GCN(), 1e4, loss=logistic)
     path = shutil.copy(STORED / "trapped-checkpoint-1.npz", tmp_path)
     assert mf.restore(path).converged and np.isnan(mf.restore(path).error)
     options = {"max_averaged": 512, "checkpoint": path}

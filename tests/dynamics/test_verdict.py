@@ -18,7 +18,8 @@ def simulate(problem, **options):
 
 @pytest.fixture(scope="module")
 def coins():
-    return paths(np.random.default_rng(0), 1.0, 2)
+    """Labels on which the Gibbs measure has several modes at a large α."""
+    return paths(np.random.default_rng(1), 1.0, 2)
 
 
 @pytest.fixture(scope="module")
