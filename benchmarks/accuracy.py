@@ -17,6 +17,7 @@ from timing import in_new_process, median_seconds, timed
 
 import mfgnn as mf
 from mfgnn.embedding.skeleton import fit_skeleton
+from mfgnn.errors import InputError
 
 ALPHA = 100.0
 # SGLD keeps a cloud at this interval of time, and leaves out those before the burn-in.
@@ -116,7 +117,7 @@ class Rival:
         setting = min(leaders, key=lambda setting: self._cost(setting, fresh))
         num_clouds, error = self._arrival(setting, fresh)
         if num_clouds == math.inf:
-            raise ValueError(f"SGLD did not reach {search.goal:g} with any setting.")
+            raise InputError(f"SGLD did not reach {search.goal:g} with any setting.")
         setup, arguments = timed(lambda: self._arguments(setting, num_clouds))
         shape = (num_clouds, setting.width, self.size)
         compiling, compiled = timed(sgld.chain.lower(baselines.losses, *arguments, shape).compile)

@@ -13,6 +13,7 @@ from gaps import entry
 from harness import Options, report, run
 
 import mfgnn as mf
+from mfgnn.errors import InputError
 from mfgnn.report.style import new_figure, series
 
 NUM_NODES, FILTERS = 32, ("sym", "rw")
@@ -48,7 +49,7 @@ def main(options: Options) -> xarray.Dataset:
         problem = mf.Problem(stars(int(ratio), n), mf.GCN(filter=filter), ALPHA, prior=PRIOR)
         exact = mf.solve_gibbs(problem, progress=False)
         if not exact.converged:
-            raise ValueError(exact.message)
+            raise InputError(exact.message)
         gap = mf.gap.linear_response(problem, exact.measure)
         forms = {"by_degree": "degree_ratio", "by_norm": "filter_norm", "pooled": "pooled"}
         return {

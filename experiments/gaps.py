@@ -56,7 +56,7 @@ def bracket(
     pairs = gaps.replace_one
     lower, upper = mf.bounds.kl_lower(problem, pairs), mf.bounds.kl_upper(problem, pairs)
     sample = problem.replace(data=problem.data.sample(sample_key, n))
-    kl = mf.solve_gibbs(sample, tolerance=1e-2, progress=False).kl
+    exact = mf.solve_gibbs(sample, tolerance=1e-2, progress=False)
     return {
         **{name: mf.Estimate(gap.value, gap.stderr) for name, gap in gaps._asdict().items()},
         **{f"{name}_spread": gap.terms.std(ddof=1) for name, gap in gaps._asdict().items()},
@@ -64,9 +64,9 @@ def bracket(
         "upper": mf.Estimate(upper.value, upper.stderr),
         "theorem": mf.bounds.functional_derivative(problem, n=n).value,
         "rademacher": mf.bounds.rademacher(problem, n=n).value,
-        "rademacher_kl": mf.bounds.rademacher_kl(problem, kl, n=n).value,
-        "kl": kl,
-        "unconverged": pairs.unconverged,
+        "rademacher_kl": mf.bounds.rademacher_kl(problem, exact.kl, n=n).value,
+        "kl": exact.kl,
+        "unconverged": pairs.unconverged + (not exact.converged),
     }
 
 

@@ -10,6 +10,7 @@ from harness import Options
 from matplotlib.axes import Axes
 
 import mfgnn as mf
+from mfgnn.errors import InputError
 from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.report.style import series
 from mfgnn.studies.rates import NOISE_THRESHOLD, Rate
@@ -27,7 +28,7 @@ def solve(problem: mf.Problem, options: Options, **arguments: Any) -> GibbsSolut
     """The exact solution, with an error far below the biases that are measured against it."""
     exact = mf.solve_gibbs(problem, **{"tolerance": 1e-3 if options.quick else 1e-5} | arguments)
     if not exact.converged:
-        raise ValueError(exact.message)
+        raise InputError(exact.message)
     return exact
 
 
@@ -37,7 +38,7 @@ def prediction_errors(
     """A run, and f − f* after its burn-in as replicas × records × graphs."""
     run = mf.simulate(problem, key=key, observe=problem.predict, max_averaged=1, **dynamics)
     if run.status == "diverged":
-        raise ValueError(run.message)
+        raise InputError(run.message)
     recorded = run.history.observed[:, run.history.step > run.burn_in]
     return run, recorded - exact.predictions.astype(np.float32)
 

@@ -11,7 +11,7 @@ from harness import Options, report, run
 import mfgnn as mf
 from mfgnn.report.style import GREY, new_figure, series
 
-FULL: dict[str, Any] = {"problems": 160, "max_steps": 200_000, "max_points": 2**18}
+FULL: dict[str, Any] = {"problems": 130, "max_steps": 200_000, "max_points": 2**18}
 QUICK: dict[str, Any] = {"problems": 5, "max_steps": 4000, "max_points": 2**14}
 NUM_PARTICLES, NUM_GRAPHS, NUM_NODES = 1024, 12, 4
 # A converged run may be this many times its error off, or this share of the rms prediction.

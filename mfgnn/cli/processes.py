@@ -1,10 +1,6 @@
-"""A job of several processes, of which the first writes the results."""
-
-import contextlib
-from collections.abc import Iterator
+"""Joins and leaves a job of several processes."""
 
 import jax
-import numpy as np
 from jax.experimental import multihost_utils
 
 from mfgnn.errors import InputError
@@ -19,23 +15,6 @@ def join_job() -> None:
             f"--distributed found no Slurm, MPI or TPU job ({error}). Start the command with srun "
             "or mpirun, or leave the flag out."
         ) from error
-
-
-@contextlib.contextmanager
-def on_first_process(reservation: contextlib.AbstractContextManager) -> Iterator[None]:
-    """Only the first process reserves the output. If it fails, the others do not wait for it."""
-    with contextlib.ExitStack() as stack:
-        failed = True
-        try:
-            if jax.process_index() == 0:
-                stack.enter_context(reservation)
-            failed = False
-        finally:
-            if jax.process_count() > 1:
-                failed = bool(multihost_utils.process_allgather(np.int32(failed)).any())
-        if failed:
-            raise InputError("The first process cannot use --out. Its message says why.")
-        yield
 
 
 def leave_job() -> None:

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING
 from mfgnn.cli.console import CommonOptions
 from mfgnn.errors import InputError
 from mfgnn.progress import notify
-from mfgnn.storage.atomic import check_target
-from mfgnn.storage.lock import exclusive
 
 if TYPE_CHECKING:
     from mfgnn.studies.reproduction import Grid
@@ -48,17 +46,12 @@ class Reproduce(CommonOptions):
 
         out = self.out.expanduser()
         if not self.redraw:
-            check_target(out / "sweep.json", overwrite=True)
-            with exclusive(out, is_folder=True):
-                self._train(self._grid(), out)
-                tables = reproduction.report(out)
-        elif self == Reproduce(
+            self._train(self._grid(), out)
+        elif self != Reproduce(
             redraw=True, out=self.out, quiet=self.quiet, traceback=self.traceback
         ):
-            # Without the lock, so that it can show how far a running command has come.
-            tables = reproduction.report(out)
-        else:
             raise InputError("--redraw draws all that the folder holds. Give it only --out.")
+        tables = reproduction.report(out)
         if not self.quiet:
             for table in tables:
                 table.print()

@@ -13,8 +13,6 @@ from mfgnn.errors import InputError
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
-# The table needs exact predictions of the time average, whose cost grows with its size.
-AVERAGED_PARTICLES = 2**17
 INTEGRATORS = {
     "baoab": "BAOAB",
     "leimkuhler-matthews": "LeimkuhlerMatthews",
@@ -36,7 +34,9 @@ class Run(ProblemOptions):
     test: str | None = None
     """Another data set to test on; all of DATA is then trained on."""
     steps: int | None = None
-    """By default the run goes on until it is stationary."""
+    """By default the run goes on until it has converged or is found to be trapped."""
+    tolerance: float | None = None
+    """The rms error to reach in the predictions; by default about 1/(3√h) of their rms."""
     max_steps: int = 200_000
     """The cap on a run without --steps."""
     step_size: float | None = None
@@ -45,6 +45,8 @@ class Run(ProblemOptions):
     """baoab, leimkuhler-matthews, euler-maruyama or mala."""
     batch_size: int | None = None
     """About how many graphs each step draws; by default all."""
+    max_averaged: int = 2**17
+    """The most particles in the time average. The report's cost grows with it."""
     exact_kernel: bool = False
     """Never use the skeleton, whose relative error is up to 1e-4."""
     checkpoint: Path | None = None
@@ -57,7 +59,8 @@ class Run(ProblemOptions):
     """Share the particles with the other processes of a Slurm, MPI or TPU job."""
 
     def execute(self) -> None:
-        from mfgnn.cli.processes import join_job, on_first_process
+        from mfgnn.cli.processes import join_job
+        from mfgnn.dynamics.interrupts import on_first_process
 
         count("--particles", self.particles)
         if self.replicas is not None:
@@ -121,11 +124,12 @@ class Run(ProblemOptions):
             "num_particles": self.particles,
             "num_replicas": self.replicas,
             "num_steps": self.steps,
+            "tolerance": self.tolerance,
             "max_steps": self.max_steps,
             "step_size": self.step_size,
             "integrator": getattr(mf, integrator)(),
             "batch_size": self.batch_size,
-            "max_averaged": AVERAGED_PARTICLES,
+            "max_averaged": self.max_averaged,
             "checkpoint": self.checkpoint or (self.out and self.out / "run.npz"),
             "checkpoint_every": self.checkpoint_every,
             "overwrite": self.overwrite,

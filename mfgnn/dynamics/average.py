@@ -12,7 +12,7 @@ from mfgnn.dynamics.chunks import Chunk
 from mfgnn.dynamics.recording import stack_in_time
 from mfgnn.dynamics.replicas import to_host
 from mfgnn.dynamics.settings import GRID
-from mfgnn.dynamics.stationarity import FEWEST_DRAWS, Mixing, mixing, standard_error
+from mfgnn.dynamics.stationarity import FEWEST_DRAWS, Mixing, heating, mixing, standard_error
 from mfgnn.dynamics.trapping import NUM_PAIRS, lagged_pairs
 from mfgnn.model.neuron import Params
 
@@ -62,16 +62,22 @@ class Snapshot(NamedTuple):
 
 
 class Error(NamedTuple):
-    """The two parts of the rms error of the averaged clouds' predictions."""
+    """The parts of the rms error of the averaged clouds' predictions."""
 
     sampling: float = math.inf
     """The Monte Carlo error of the mean over all draws. It falls as the run goes on."""
     thinning: float = 0.0
     """The distance from that mean to the mean over the clouds that are kept."""
+    heating: float = 0.0
+    """The bias from a step that heats the cloud. Predictions change by about the same share."""
+
+    @property
+    def noise(self) -> float:
+        return math.hypot(self.sampling, self.thinning)
 
     @property
     def total(self) -> float:
-        return math.hypot(self.sampling, self.thinning)
+        return math.hypot(*self)
 
 
 class Average:
@@ -110,7 +116,8 @@ class Average:
             return Error()
         blocks = self._block_means()
         kept = self.clouds.stacked("predictions")[:, self.chosen()].mean(axis=1, dtype=np.float64)
-        return Error(standard_error(blocks), _rms(kept - blocks.mean(axis=1)))
+        bias = float(heating(self.temperatures())) * self.scale()
+        return Error(standard_error(blocks), _rms(kept - blocks.mean(axis=1)), bias)
 
     def scale(self) -> float:
         """The rms of the mean predictions."""
@@ -146,13 +153,14 @@ class Average:
         clouds = [each.params for each in self.clouds.values.values()]
         shape = jax.tree.leaves(clouds[0])[0].shape[:2]
         pairs = lagged_pairs(len(clouds), math.prod(shape))
-        particles, earlier, later = (np.resize(indices, NUM_PAIRS) for indices in pairs)
-        replicas, particles = np.unravel_index(particles, shape)
+        repeats = np.sort(np.resize(np.arange(len(pairs[0])), NUM_PAIRS))
+        particles, earlier, later = (indices[repeats] for indices in pairs)
 
         def at(times: np.ndarray) -> Params:
-            places = list(zip(times, replicas, particles, strict=True))
+            places = {t: np.unravel_index(particles[times == t], shape) for t in np.unique(times)}
             return jax.tree.map(
-                lambda *leaves: np.stack([leaves[t][r, p] for t, r, p in places]), *clouds
+                lambda *leaves: np.concatenate([leaves[t][place] for t, place in places.items()]),
+                *clouds,
             )
 
         return at(earlier), at(later), len(pairs[0])

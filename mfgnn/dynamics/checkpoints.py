@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mfgnn.arguments import positive
+from mfgnn.arguments import positive_finite
 from mfgnn.dynamics.average import Draw, Snapshot
 from mfgnn.dynamics.encoding import decode_run, encode_run
 from mfgnn.dynamics.identity import Identity
@@ -38,7 +38,7 @@ class Checkpoints:
 
     def __init__(self, simulation: Simulation, path: str | os.PathLike, seconds: float) -> None:
         self._simulation, self._path = simulation, check_target(path, overwrite=True)
-        self._seconds, self._saved = positive("checkpoint_every", seconds), time.monotonic()
+        self._seconds, self._saved = positive_finite("checkpoint_every", seconds), time.monotonic()
         self._identity = Identity(simulation)
 
     @property
@@ -130,7 +130,7 @@ def _load(simulation: Simulation, archive: Archive, run: Run) -> None:
         pooling = DensePooling(jnp.asarray(arrays["skeleton/pooling"]))
         simulation.kernel.use(NodeTypes(jnp.asarray(arrays["skeleton/points"]), pooling, model))
     simulation.kernel.errors = [(step, error) for step, error in saved["errors"]]
-    state = jax.tree.unflatten(jax.tree.structure(simulation.state), run._state)
+    state = _tree_like(simulation.state, "state", arrays)
     simulation.state = place(state, simulation.kernel.forces.mesh)
 
     average = simulation.average
@@ -147,13 +147,16 @@ def _load(simulation: Simulation, archive: Archive, run: Run) -> None:
             average.trace.values = dict(zip(draws, traces, strict=True))
         others = []
         if not all(saved["chosen"]):
-            leaves, structure = jax.tree.flatten(run.averaged.params)
-            leaves = [arrays[f"left out/{index}"] for index in range(len(leaves))]
-            others = _clouds(simulation, jax.tree.unflatten(structure, leaves))
+            others = _clouds(simulation, _tree_like(run.averaged.params, "left out", arrays))
         for index, (step, chosen) in enumerate(zip(steps, saved["chosen"], strict=True)):
             params = (averaged if chosen else others).pop(0)
             average.clouds.values[step] = Snapshot(params, arrays["cloud predictions"][:, index])
     simulation.assess()
+
+
+def _tree_like(tree: Any, name: str, arrays: Arrays) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [arrays[f"{name}/{at}"] for at in range(len(leaves))])
 
 
 def _clouds(simulation: Simulation, pooled: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Holds back Ctrl-C and SIGTERM until a run has been saved."""
+"""Stops all processes of a run together: on Ctrl-C and SIGTERM, or if its output is refused."""
 
 import contextlib
 import signal
@@ -9,6 +9,8 @@ from typing import NoReturn
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+from mfgnn.errors import InputError
 
 
 @contextlib.contextmanager
@@ -40,3 +42,20 @@ def deferred_signals() -> Iterator[Callable[[], int]]:
 def obey(number: int) -> NoReturn:
     """Ends the program as the signal asked."""
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+@contextlib.contextmanager
+def on_first_process(reservation: contextlib.AbstractContextManager) -> Iterator[None]:
+    """Only the first process reserves the output. If it fails, the others do not wait for it."""
+    with contextlib.ExitStack() as stack:
+        failed = True
+        try:
+            if jax.process_index() == 0:
+                stack.enter_context(reservation)
+            failed = False
+        finally:
+            if jax.process_count() > 1:
+                failed = bool(multihost_utils.process_allgather(np.int32(failed)).any())
+        if failed:
+            raise InputError("The first process cannot write its output. Its message says why.")
+        yield

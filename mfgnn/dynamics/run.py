@@ -77,9 +77,9 @@ class Run:
         status: ``"converged"``, ``"not stationary"``, ``"trapped"``, ``"imprecise"``,
             ``"unstable"``, ``"diverged"``, or ``"unfinished"`` for a checkpoint.
         message: The status in words, with what to change.
-        error: The estimated rms Monte Carlo error of the predictions of ``averaged``, for each
-            replica. It leaves out the bias of the width and of the step, and is infinite if the
-            run is too far from equilibrium to tell.
+        error: The estimated rms error of the predictions of ``averaged``, for each replica: their
+            noise, and the bias of a step that is seen to heat the cloud. It leaves out the bias of
+            the width, and is infinite if the run is too far from equilibrium to tell.
         autocorrelation: The slowest autocorrelation of single particles, at a lag of half the steps
             after the burn-in. It is near 1 in a trapped cloud.
         r_hat: Split R-hat of the predictions after the burn-in.

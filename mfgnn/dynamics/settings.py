@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mfgnn.arguments import count, positive
+from mfgnn.arguments import count, positive, positive_finite
 from mfgnn.dynamics.integrators.base import Integrator
 from mfgnn.errors import InputError
 
@@ -42,7 +42,8 @@ class Settings:
         checks: dict[str, Callable[[str, Any], Any]] = {
             **dict.fromkeys(("num_steps", "batch_size"), _optional(count)),
             **dict.fromkeys(("max_steps", "record_every", "max_averaged"), count),
-            **dict.fromkeys(("tolerance", "step_size", "skeleton_tolerance"), _optional(positive)),
+            **dict.fromkeys(("tolerance", "skeleton_tolerance"), _optional(positive_finite)),
+            "step_size": _optional(positive),
             "burn_in": _optional(functools.partial(count, least=0)),
         }
         for name, check in checks.items():

@@ -14,7 +14,7 @@ from mfgnn.dynamics.checkpoints import Checkpoints
 from mfgnn.dynamics.forecast import Forecast
 from mfgnn.dynamics.integrators.baoab import BAOAB
 from mfgnn.dynamics.integrators.base import Integrator
-from mfgnn.dynamics.interrupts import deferred_signals, obey
+from mfgnn.dynamics.interrupts import deferred_signals, obey, on_first_process
 from mfgnn.dynamics.run import ConvergenceWarning, Run
 from mfgnn.dynamics.settings import GRID, Settings
 from mfgnn.dynamics.simulation import Simulation
@@ -113,8 +113,9 @@ def simulate(
     start = plan_start(problem, init, num_particles, num_replicas)
     key, mesh = random_key(key), flatten_mesh(mesh)
     with jax.set_mesh(None), contextlib.ExitStack() as stack:
-        if checkpoint is not None and jax.process_index() == 0:
-            stack.enter_context(exclusive(check_target(checkpoint, overwrite=True)))
+        if checkpoint is not None:
+            lock = exclusive(check_target(checkpoint, overwrite=True))
+            stack.enter_context(on_first_process(lock))
         simulation = Simulation(problem, settings, start, key, observe, mesh)
         files = None
         if checkpoint is not None:

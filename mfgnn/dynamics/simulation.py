@@ -186,8 +186,8 @@ class Simulation:
             self.due = next_check(step)
         self.assess()
         # The last step steers only a resumed run, so the verdict on this one stands.
-        if on_schedule and control.given is None and self.assessment.is_heated:
-            control.cool(float(self.assessment.temperatures.mean()))
+        if on_schedule and control.given is None and (excess := self.assessment.excess_heating) > 1:
+            control.cool(excess)
 
     def _record(self, risk: Any, step_size: float | None = None) -> None:
         problem, start = self.problem, self.start

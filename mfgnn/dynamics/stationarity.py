@@ -14,7 +14,7 @@ import numpy as np
 FEWEST_DRAWS = 8
 MAX_R_HAT = 1.05
 MIN_SAMPLES = 25
-MAX_HEATING = 0.02
+MAX_HEATING = 0.03
 
 
 class Mixing(NamedTuple):
@@ -44,12 +44,12 @@ def mixing(draws: Any) -> Mixing:
     return Mixing(r_hat, 2 * chains.shape[1] / _numpy(draws).maximum(time, 1))
 
 
-def is_heated(temperatures: Any, allowed: float = MAX_HEATING) -> Any:
-    """Whether temperatures (replicas × time) exceed 1 + allowed by over three standard errors."""
-    draws = temperatures.mean(axis=0)[None, :, None]
+def heating(temperatures: Any) -> Any:
+    """The mean of temperatures (replicas × time) less 1, or 0 if within three standard errors."""
+    numpy, draws = _numpy(temperatures), temperatures.mean(axis=0)[None, :, None] - 1
     # A constant, as from an integrator without velocities, has a sample size of NaN.
-    samples = _numpy(draws).fmax(mixing(draws).samples, 1)
-    return draws.mean() > 1 + allowed + 3 * draws.std() / samples**0.5
+    samples = numpy.fmax(mixing(draws).samples, 1)
+    return numpy.where(draws.mean() > 3 * draws.std() / samples**0.5, draws.mean(), 0)
 
 
 def standard_error(draws: np.ndarray) -> float:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from mfgnn.dynamics.integrators.base import Integrator
 from mfgnn.dynamics.settings import GRID, LONGEST_INTERVAL, Settings
-from mfgnn.dynamics.stationarity import MAX_HEATING
 from mfgnn.model.priors import Prior
 
 # Shares of the stable step: the one that is chosen, and the one that counts as unstable. A run
@@ -82,9 +81,13 @@ class StepControl:
         )
         return time / self.integrator.relaxation_time(self.prior.stiffness)
 
-    def cool(self, temperature: float) -> None:
-        """Lowers the automatic step for good, and restarts the burn-in. Heating goes as step²."""
-        factor = math.sqrt(MAX_HEATING / 2 / (temperature - 1))
+    def cool(self, excess: float) -> None:
+        """Lowers the automatic step for good, and restarts the burn-in.
+
+        Args:
+            excess: How many times too large the heating is. It goes as the square of the step.
+        """
+        factor = (2 * excess) ** -0.5
         self.step_size = self.ceiling = self.checks[-1].step_size * max(factor, 0.25)
         self.last_unstable = self.checks[-1].step
 

@@ -28,11 +28,11 @@ _ROUNDING = 1e-6
 
 
 def lagged_pairs(num_clouds: int, num_particles: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Up to `NUM_PAIRS` particles: the index of each, and of two clouds half the window apart."""
+    """Indices of particles, and for each of two clouds half the window apart, in order of time."""
     lag = -(-num_clouds // 2)
     total = (num_clouds - lag) * num_particles
     chosen = np.random.default_rng(0).choice(total, min(total, NUM_PAIRS), replace=False)
-    earlier, particles = np.divmod(chosen, num_particles)
+    earlier, particles = np.divmod(np.sort(chosen), num_particles)
     return particles, earlier, earlier + lag
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mfgnn.dynamics.average import Error
 from mfgnn.dynamics.settings import Settings
-from mfgnn.dynamics.stationarity import MAX_HEATING, MAX_R_HAT, MIN_SAMPLES, Mixing, is_heated
+from mfgnn.dynamics.stationarity import MAX_HEATING, MAX_R_HAT, MIN_SAMPLES, Mixing, heating
 from mfgnn.dynamics.step_size import StepControl
 from mfgnn.dynamics.trapping import MAX_AUTOCORRELATION
 
@@ -56,12 +56,11 @@ class Assessment:
         return bool(self.mixed.stationary) and self.autocorrelation <= MAX_AUTOCORRELATION
 
     @property
-    def is_heated(self) -> bool:
-        """Until it has mixed, a cloud is also heated a little by the energy that it releases."""
-        if not self.has_mixed:
-            return self.control.time() >= _COOLING_TIME and self.temperatures[:, -1].mean() > _HOT
-        allowed = MAX_HEATING + _MINIBATCH_HEATING * (self.settings.batch_size is not None)
-        return bool(is_heated(self.temperatures, allowed))
+    def excess_heating(self) -> float:
+        """The heating by the step, in multiples of what the verdict and the tolerance allow."""
+        if not self.has_mixed or self.settings.tolerance is None:
+            return self._heating
+        return max(self._heating, self.error.heating / (self.settings.tolerance / 2))
 
     @property
     def wanted_error(self) -> float:
@@ -79,11 +78,12 @@ class Assessment:
         """Whether more steps are of no use to a run of no given length."""
         status = self.verdict().status
         if status not in ("converged", "imprecise"):
-            return status == "trapped" or self.control.is_hopeless(heated=self.is_heated)
-        # More steps do not reduce the error of thinning.
-        precise = self.error.total <= self.wanted_error or self._limited_by_thinning
+            return status == "trapped" or self.control.is_hopeless(heated=self._heating > 1)
         if self.settings.tolerance is not None:
-            return precise
+            if status == "imprecise" and self.excess_heating > 1:
+                return self.control.given is not None
+            return status == "converged" or self._limited_by_thinning
+        precise = self.error.noise <= self.wanted_error or self._limited_by_thinning
         return self.mixed.samples >= (WANTED_SAMPLES if precise else _MOST_SAMPLES)
 
     def verdict(self) -> Verdict:
@@ -116,10 +116,12 @@ class Assessment:
         if self.error.total <= (self.settings.tolerance or math.inf):
             return Verdict("converged", f"Stationary after {self.step:,} steps: {figures}.")
         advice = "Raise max_averaged" if self._limited_by_thinning else f"Raise {self._length}"
+        if self.control.given is not None and self.excess_heating > 1:
+            advice = "Lower step_size"
         return Verdict(
             "imprecise",
             f"Stationary after {self.step:,} steps, but not within the tolerance of "
-            f"{self.settings.tolerance:g}: {figures}. {advice}, or use more particles.",
+            f"{self.settings.tolerance:g}: {figures}. {advice}, or the tolerance.",
         )
 
     @property
@@ -135,13 +137,23 @@ class Assessment:
         return self.autocorrelation > slow and self.autocorrelation > earlier - _LEAST_DECAY
 
     @property
+    def _heating(self) -> float:
+        """In multiples of the limit. Before it has mixed, a cloud also releases heat itself."""
+        if not self.has_mixed:
+            cooled = self.control.time() >= _COOLING_TIME
+            return float(self.temperatures[:, -1].mean()) / _HOT if cooled else 0.0
+        allowed = MAX_HEATING + _MINIBATCH_HEATING * (self.settings.batch_size is not None)
+        return float(heating(self.temperatures)) / allowed
+
+    @property
     def _averages_annealing(self) -> bool:
         annealed = self.settings.annealed
         return self.control.burn_in(self.step) < annealed or self.step <= annealed
 
     @property
     def _limited_by_thinning(self) -> bool:
-        return self.error.sampling <= self.wanted_error / 2
+        """Whether most of the error that is left is of a kind that more steps do not reduce."""
+        return self.error.sampling <= self.wanted_error / 2 < self.error.thinning
 
     @property
     def _length(self) -> str:
@@ -156,7 +168,7 @@ class Assessment:
             else:
                 cause = f"the cloud oscillates at a step near {control.limit(check):.3g} or above"
             cause = f"at step {check.step:,} {cause}"
-        elif self.is_heated:
+        elif self._heating > 1:
             cause = f"it raises the temperature by {self.temperatures.mean() - 1:.0%}"
         else:
             return None

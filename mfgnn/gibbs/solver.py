@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mfgnn.arguments import count, positive
+from mfgnn.arguments import count, positive_finite
 from mfgnn.errors import InputError
 from mfgnn.gibbs.backend import is_traced
 from mfgnn.gibbs.family import LARGE, Family
@@ -76,7 +76,7 @@ def check_problem(problem: Any) -> None:
 
 
 def checked_tolerance(tolerance: float) -> float:
-    if positive("tolerance", tolerance) < _FINEST:
+    if positive_finite("tolerance", tolerance) < _FINEST:
         raise InputError(
             f"tolerance must be at least {_FINEST:g}, because node embeddings are rounded to "
             f"float32, not {tolerance!r}."

@@ -7,7 +7,7 @@ from typing import Protocol
 import jax
 import numpy as np
 
-from mfgnn.arguments import count, positive
+from mfgnn.arguments import count, positive_finite
 from mfgnn.errors import InputError
 from mfgnn.graphs.batches import check_size, pack
 from mfgnn.graphs.dataset import GraphDataset
@@ -126,7 +126,7 @@ class CorePeriphery:
             self,
             num_nodes=_check_num_nodes(self.num_nodes),
             num_features=count("num_features", self.num_features),
-            signal=positive("signal", self.signal),
+            signal=positive_finite("signal", self.signal),
             core_probability=_probability(self.core_probability),
             link_probability=_probability(self.link_probability),
         )

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from mfgnn.arguments import count, positive
+from mfgnn.arguments import count, positive_finite
 from mfgnn.errors import InputError
 
 
@@ -26,7 +26,7 @@ def split_indices(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Two shuffled parts. The first has that fraction of every stratum, to within one graph."""
     total = len(strata)
-    size = round(positive("The fraction", fraction) * total)
+    size = round(positive_finite("The fraction", fraction) * total)
     if not 0 < size < total:
         raise InputError(
             f"A fraction of {fraction} of {total:,} graphs leaves one part empty. Choose a "

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mfgnn.arguments import count, positive
+from mfgnn.arguments import count, positive, positive_finite
 from mfgnn.dynamics.chunks import Schedule, take_steps
 from mfgnn.dynamics.forces import Forces
 from mfgnn.dynamics.integrators.baoab import BAOAB
@@ -19,7 +19,7 @@ from mfgnn.dynamics.run import ConvergenceWarning
 from mfgnn.dynamics.settings import check_integrator
 from mfgnn.dynamics.simulate import simulate
 from mfgnn.dynamics.start import first_state
-from mfgnn.dynamics.stationarity import is_heated, mixing
+from mfgnn.dynamics.stationarity import MAX_HEATING, heating, mixing
 from mfgnn.dynamics.step_size import UNSTABLE, stable_step
 from mfgnn.dynamics.stiffness import measure_stiffness, measure_wall_force
 from mfgnn.dynamics.trapping import MAX_AUTOCORRELATION, lagged_pairs, slowest_autocorrelation
@@ -65,7 +65,7 @@ class Langevin(Learner):
     def __post_init__(self) -> None:
         check_integrator(self.integrator)
         object.__setattr__(self, "num_particles", count("num_particles", self.num_particles))
-        checks = {"num_steps": count, "step_size": positive, "skeleton_tolerance": positive}
+        checks = {"num_steps": count, "step_size": positive, "skeleton_tolerance": positive_finite}
         for name, check in checks.items():
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, check(name, getattr(self, name)))
@@ -133,7 +133,8 @@ class Langevin(Learner):
         records = jax.tree.map(lambda leaf: leaf[num_chunks // 3 :], records)
         clouds, midpoints, probes, temperatures = records
 
-        converged = jnp.asarray(mixing(probes[None]).stationary) & ~is_heated(temperatures[None])
+        converged = jnp.asarray(mixing(probes[None]).stationary)
+        converged &= heating(temperatures[None]) <= MAX_HEATING
         if (num_clouds := len(probes)) > 1:
             particles, *times = lagged_pairs(num_clouds, self.num_particles)
             earlier, later = (jax.tree.map(itemgetter((at, particles)), clouds) for at in times)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import jraph
 
-from mfgnn.arguments import positive
+from mfgnn.arguments import positive_finite
 from mfgnn.errors import InputError
 from mfgnn.model.networks import Network
 
@@ -39,7 +39,7 @@ class Neuron:
         if not (callable(self.apply) and callable(self.init)):
             raise InputError("A Neuron takes apply(params, graphs) and init(key, num_features).")
         if self.bound is not None:
-            positive("bound", self.bound)
+            positive_finite("bound", self.bound)
 
     def output_limit(self, largest_graph: int) -> float:
         """sup |Φ| as the user stated it, or infinity."""

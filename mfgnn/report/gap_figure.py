@@ -39,7 +39,8 @@ def _draw_bounds(ax: Axes, survey: Survey) -> None:
     names = []
     for row, bound in enumerate(survey.bounds):
         shown = 0 < bound.value < math.inf
-        names.append(bound.name if shown else f"{bound.name} ({bound.value:.2g})")
+        remark = bound.status if bound.status != "proved" else "" if shown else f"{bound.value:.2g}"
+        names.append(f"{bound.name} ({remark})" if remark else bound.name)
         if shown:
             style = series(2 + (bound.delta is not None))
             style["marker"] = "<" if bound.side == "upper" else ">"

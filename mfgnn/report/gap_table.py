@@ -20,12 +20,12 @@ def gap_table(survey: Survey, title: str) -> Table:
                 notes.append(f"{name}, {group}: {estimate.unconverged} fits did not converge.")
     for bound in survey.bounds:
         number = Estimate(bound.value, bound.stderr) if bound.stderr else bound.value
-        kind = f"{bound.side}, {bound.holds}" + ", approximate" * (bound.status != "proved")
+        kind = f"{bound.side}, {bound.holds}, {bound.status}"
         rows.append([bound.name, number, survey.n * bound.value, kind])
     notes += dict.fromkeys(bound.reason for bound in survey.bounds if bound.reason)
     known = survey.bounds[-1].constants
     if known.failed:
         notes.append(f"Assumptions that fail: {', '.join(known.failed)}.")
     if known.from_sample:
-        notes.append(f"Constants read off the data: {', '.join(known.from_sample)}.")
+        notes.append(f"Constants and features taken from the data: {', '.join(known.from_sample)}.")
     return Table(title, ["", "gap", "n × gap", "kind"], rows, notes)

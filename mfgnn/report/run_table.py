@@ -49,7 +49,8 @@ class Assessment:
             for field in ("risk", "accuracy", "majority", "replica_risks")
             for name in ("train", "test")
         }
-        course = ("converged", "status", "message", "num_steps", "step_size", "burn_in", "r_hat")
+        course = ("converged", "status", "message", "num_steps", "step_size", "burn_in")
+        evidence = ("error", "autocorrelation", "r_hat", "effective_sample_size")
         return {
             **scores,
             "gap": self.gap.value,
@@ -57,7 +58,9 @@ class Assessment:
             "linear_response_gap": self.linear_response.value,
             "linear_response_stderr": self.linear_response.stderr,
             "bound": self.bound.value,
-            **{name: getattr(run, name) for name in (*course, "effective_sample_size")},
+            "bound_status": self.bound.status,
+            "bound_from_sample": self.bound.from_sample,
+            **{name: getattr(run, name) for name in (*course, *evidence)},
             "kernel": dataclasses.asdict(run.kernel),
         }
 
@@ -102,10 +105,14 @@ def run_table(problem: Problem, run: Run, assessment: Assessment) -> Table:
     rows += [
         ("gap, held out", "", str(assessment.gap)),
         ("gap, linear response", str(assessment.linear_response), ""),
-        ("theorem's bound on the gap", f"{bound.value:.4g}", ""),
-        ("converged", "yes" if run.converged else "NO", ""),
+        ("theorem's bound on the gap", f"{bound.value:.4g}", bound.status),
+        ("converged", "yes" if run.converged else f"NO ({run.status})", ""),
     ]
     notes = [run.message, f"Kernel: {run.kernel}.", *filter(None, [bound.reason])]
+    if bound.status == "proved" and not run.converged:
+        notes.append("The bound is about the Gibbs measure, which this run has not reached.")
+    if bound.from_sample:
+        notes.append(f"The bound takes from the data: {', '.join(bound.from_sample)}.")
     if assessment.only_majority:
         notes.append(f"The model does no better than naming the majority class. {_remedy(problem)}")
     return Table(run_title(problem, run), ("", "train", "test"), rows, notes)
@@ -129,10 +136,13 @@ def _span(values: list[float]) -> str:
 
 def _remedy(problem: Problem) -> str:
     flags = []
-    if problem.alpha < 1000:
-        flags.append("--alpha 1000")
+    if problem.alpha < 300:
+        flags.append("--alpha 300")
     if getattr(problem.model, "output_bound", None) is not None:
         flags.append("--output-bound none")
     if flags:
-        return f"The prior may hold it back: try {' '.join(flags)}."
+        return (
+            f"The prior may hold it back: try {' '.join(flags)}. At a larger α the dynamics is "
+            "often trapped; mfgnn gibbs solves such problems exactly."
+        )
     return "The features may say little: try another --filter, --readout sum or --attributes."

@@ -42,9 +42,10 @@ class Equilibration:
         means = {name: np.atleast_2d(trace).mean(axis=0) for name, trace in self.traces.items()}
         of_exact = "risk", "kl", "objective", "error", "effective_sample_size", "converged"
         of_run = "converged", "message", "num_steps", "step_size", "r_hat", "effective_sample_size"
+        verdict = "status", "error", "autocorrelation"
         return {
             "exact": {name: getattr(exact, name) for name in of_exact},
-            "run": {name: getattr(self.run, name) for name in of_run},
+            "run": {name: getattr(self.run, name) for name in (*of_run, *verdict)},
             "distances": {
                 name: dataclasses.asdict(distance)
                 | {"value": np.mean(distance.value), "at_floor": distance.at_floor}

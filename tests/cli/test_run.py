@@ -116,7 +116,7 @@ def test_the_table_says_when_nothing_was_learnt_or_the_cap_was_hit(tmp_path, cap
     data = write_paths(tmp_path / "same.txt", [0, 0, 0, 1] * 5, informative=False)
     assert main(["run", data, *SMALL, "--filter", "rw", "--max-steps", "50"]) == 0
     table = capsys.readouterr().out
-    assert "no better than naming the majority class" in table and "--alpha 1000" in table
+    assert "no better than naming the majority class" in table and "--alpha 300" in table
     assert "NO" in table and "at the cap of 50 steps" in table
 
 

@@ -53,8 +53,8 @@ def variants(source, target):
             yield path
     np.save(text := io.BytesIO(), "text")
     for name in whole["arrays"]:
-        # Only the integrator knows how many arrays its state has.
-        if name != "state/1":
+        # Only the integrator knows how many arrays its state has, so only a resumed run can tell.
+        if name != "state/1" or "resume" in whole["settings"]:
             write(whole | {"arrays": [other for other in whole["arrays"] if other != name]})
             yield ("arrays", name)
         write(whole, {f"{name}.npy": text.getvalue()})

@@ -98,6 +98,18 @@ def test_a_coordinate_is_selected_as_it_would_be_typed(tmp_path, values, labels)
         np.testing.assert_array_equal(each["given"].sel(a=labels), np.array(values, float))
 
 
+@pytest.mark.parametrize("values", [np.arange(0.1, 0.45, 0.1), np.arange(-0.3, 0.15, 0.1)])
+def test_a_coordinate_is_also_selected_as_it_was_given(tmp_path, values):
+    results = sweep(lambda a, seed: {"given": a}, {"a": values, "seed": [0, 1]}, out=tmp_path)
+    plain = xarray.load_dataset(tmp_path / "results.nc")
+    for each in (results.mean("seed"), open_sweep(tmp_path).sel(seed=0), results.isel(seed=0)):
+        assert [float(each["given"].sel(a=value)) for value in values] == list(values)
+        np.testing.assert_array_equal(each["given"].sel(a=values), values)
+        with pytest.raises(KeyError):
+            each.sel(a=0.1001)
+    assert not (results["given"] - plain["given"]).any()
+
+
 def test_a_smaller_grid_loses_nothing(tmp_path):
     whole = sweep(draw, AXES, out=tmp_path)
     assert sweep(never, {"alpha": [10], "seed": [1]}, out=tmp_path)["product"].shape == (1, 1)

@@ -6,10 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas
 import xarray
 
 from mfgnn.studies.sweeping.cells import Cell, Output, escaped, reconciled
 from mfgnn.studies.sweeping.grid import FAILURE, STATUS, Axes, Coordinate, identity, points
+
+_ROUNDING = 1e-12
 
 
 def assemble(axes: Axes, saved: Mapping[str, Cell], plan: Mapping[str, Any]) -> xarray.Dataset:
@@ -24,7 +27,7 @@ def assemble(axes: Axes, saved: Mapping[str, Cell], plan: Mapping[str, Any]) -> 
             for dim, size in zip(output.dims, output.values.shape, strict=True):
                 sizes[dim] = max(size, sizes.get(dim, 0))
 
-    coordinates = {name: _labels(values) for name, values in axes.items()}
+    coordinates = {name: _index(values) for name, values in axes.items()}
     variables: dict[str, Any] = {}
     for name, column in columns.items():
         dims = next(iter(column.values())).dims
@@ -50,6 +53,37 @@ def assemble(axes: Axes, saved: Mapping[str, Cell], plan: Mapping[str, Any]) -> 
     return xarray.Dataset(variables, coordinates, attributes)
 
 
+class _RoundedIndex(pandas.Index):
+    """Labels without their rounding error. A value that has it selects the same cell."""
+
+    def get_loc(self, key: Any) -> Any:
+        return super().get_loc(self._snapped(key).item())
+
+    def get_indexer(self, target: Any, *args: Any, **options: Any) -> Any:
+        return super().get_indexer(self._snapped(target), *args, **options)
+
+    def _snapped(self, keys: Any) -> np.ndarray:
+        keys, labels = np.asarray(keys), self.to_numpy()
+        if keys.dtype.kind != "f" or not len(labels):
+            return keys
+        scale = np.abs(labels[np.isfinite(labels)]).max(initial=0)
+        with np.errstate(invalid="ignore"):
+            nearest = labels[np.nan_to_num(np.abs(keys[..., None] - labels)).argmin(axis=-1)]
+            allowed = _ROUNDING * np.where(nearest == 0, max(scale, 1), np.abs(nearest))
+            return np.where(np.abs(keys - nearest) <= allowed, nearest, keys)
+
+
+def _index(values: Sequence[Coordinate]) -> Any:
+    labels = _labels(values)
+    if labels.dtype.kind != "f" or np.array_equal(labels, values, equal_nan=True):
+        return labels
+    # An index type of xarray's own would not align with other data sets, and the constructor of
+    # pandas never returns a subclass.
+    index = pandas.Index(labels)
+    index.__class__ = _RoundedIndex
+    return index
+
+
 def _labels(values: Sequence[Coordinate]) -> np.ndarray:
     """Numbers or booleans if the axis has only those; otherwise text, which netCDF can hold."""
     values = _without_rounding_error(values)
@@ -72,7 +106,7 @@ def _without_rounding_error(values: Sequence[Coordinate]) -> Sequence[Coordinate
             return value
         scale = max(abs(value), least_scale)
         short = round(value, 7 - math.floor(math.log10(scale))) + 0.0
-        return short if abs(short - value) <= 1e-12 * scale else value
+        return short if abs(short - value) <= _ROUNDING * scale else value
 
     labels = [rounded(value) for value in values]
     return labels if len(set(labels)) == len(set(values)) else values
