@@ -70,8 +70,8 @@ class Density(NamedTuple):
                 inputs = matmul(self.family.inner(points), self.types.T)
                 return matmul(self.family.model.activate(inputs), self.coefficients)
 
-            field, pullback = jax.vjp(field_at, latent)
-            return field, pullback(jnp.ones_like(field))[0]
+            values, pullback = jax.vjp(field_at, latent)
+            return values, pullback(jnp.ones_like(values))[0]
         field, gradient = np.empty(len(latent)), np.empty_like(latent)
         weighted = self.coefficients[:, None] * self.types
         for part, tile in self.family.activations(self.types, self.family.inner(latent)):

@@ -25,7 +25,7 @@ _GRADING, _LONGEST = 0.6, 0.8
 _SIDE = 24
 _SPLINE_DEGREE = 5
 # Each rule picks its points from candidates, which may be this many times the limit on all rules.
-_OVERSAMPLING, _MOST_CANDIDATES = 2, 2**22
+_OVERSAMPLING, _MOST_CANDIDATES = 8, 2**22
 # Of the points of negligible mass a share stays, so that the solver notices if they gain mass.
 _LIGHT_SHARE = 0.25
 

@@ -22,6 +22,8 @@ _STEPS = 32
 _METRIC_TYPES = 128
 # A rule has seen a peak if its points there add up to this many at the peak's full height.
 _LEAST_HITS = 1.0
+# Two ends of the search are one peak within this distance, in units of the ellipsoid.
+_SAME_PEAK = 0.2
 
 
 class NarrowPeaks(NamedTuple):
@@ -72,20 +74,23 @@ def narrow_peaks(
     tilts = density.height(peaks)[0] - log_gaussian(peaks)
     on_rule = family.output.cumulants(measure._field)[0]
     on_rule = numpy.where(measure._log_weights > -math.inf, on_rule, -math.inf)
-    order, candidates = numpy.argsort(-log_masses), (log_masses > math.log(least_mass)).sum()
 
     def check(carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        missed, done = carry
-        peak, hits = order[done], 0.0
+        missed, waiting = carry
+        peak, hits = numpy.where(waiting, log_masses, -math.inf).argmax(), 0.0
         for sign in (1, -1) if family.mirrored else (1,):
-            distances = (((measure._latent - sign * peaks[peak]) @ windows[peak].T) ** 2).sum(
-                axis=1
+            to_rule, to_peaks = (
+                (((points - sign * peaks[peak]) @ windows[peak].T) ** 2).sum(axis=1)
+                for points in (measure._latent, peaks)
             )
-            hits += numpy.exp(numpy.minimum(on_rule - tilts[peak], 0) - distances / 2).sum()
-        return missed | ((numpy.arange(num_starts) == peak) & (hits < _LEAST_HITS)), done + 1
+            hits += numpy.exp(numpy.minimum(on_rule - tilts[peak], 0) - to_rule / 2).sum()
+            # Many starts end at one peak.
+            waiting = waiting & (to_peaks > _SAME_PEAK**2)
+        return missed | ((numpy.arange(num_starts) == peak) & (hits < _LEAST_HITS)), waiting
 
-    start = numpy.zeros(num_starts, bool), 0
-    missed = while_loop(lambda carry: carry[1] < candidates, check, start)[0]
+    start = numpy.zeros(num_starts, bool), log_masses > math.log(least_mass)
+    missed = while_loop(lambda carry: carry[1].any(), check, start)[0]
+    order = numpy.argsort(-log_masses)
     return NarrowPeaks(peaks[order], inverse[order].transpose(0, 2, 1), missed[order])
 
 

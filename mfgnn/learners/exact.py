@@ -131,6 +131,9 @@ def _fit(rule: Rule, problem: Problem, tolerance: float, checks_narrow_peaks: bo
     start = dual.at(jnp.zeros(embedding.num_graphs), jnp.zeros(len(rule.latent)))
     precision = 1e-7 if rule.latent.dtype == jnp.float64 else tolerance / 10
     state, solved = dual.solve(start, precision=precision, gap=math.inf)
+    if rule.latent.dtype != jnp.float64:
+        # On a stiff problem rounding stops the line search first. The error covers the step left.
+        solved |= abs(dual.alpha * dual.duality_gap(state)) <= precision
     resolved = dual.errors(state).predictions <= tolerance * prediction_scale(state)
     resolved &= state.masses.effective_sample_size >= LEAST_EFFECTIVE / 4
 

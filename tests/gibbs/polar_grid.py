@@ -32,15 +32,7 @@ def paths(features, labels):
     return mf.GraphDataset.from_arrays(adjacency=adjacency, features=features, labels=labels)
 
 
-def panels(edges, order):
-    nodes, weights = np.polynomial.legendre.leggauss(order)
-    half = np.diff(edges)[:, None] / 2
-    return (edges[:-1, None] + half * (1 + nodes)).ravel(), (half * weights).ravel()
-
-
-def directions(types, walls, finest, order):
-    if types.shape[1] == 1:
-        return np.array([[1.0], [-1.0]]), np.ones(2)
+def angle_edges(types, walls, finest):
     lines = np.arctan2(types[:, 0], -types[:, 1])
     corners = [np.arctan2(y, x) for x in walls or () for y in walls]
     breaks = np.unique(np.concatenate([lines, lines + np.pi, corners]) % (2 * np.pi))
@@ -49,36 +41,68 @@ def directions(types, walls, finest, order):
         steps = finest * 3.0 ** np.arange(30)
         steps = steps[steps < (stop - start) / 2]
         edges += [start + steps, stop - steps]
-    angles, weights = panels(np.unique(np.concatenate(edges)), order)
-    return np.column_stack([np.cos(angles), np.sin(angles)]), weights
+    return np.unique(np.concatenate(edges))
 
 
-def rule(problem, order, reach):
-    """Points u and the logarithms of their prior masses. A box must hold the origin."""
+def table_at(problem, inner):
+    blocks = np.array_split(inner, 1 + len(inner) // 2**12)
+    return np.hstack([pooled(problem.model, problem.data, block) for block in blocks])
+
+
+def rule(problem, tilt, order, reach):
+    """Points u, the logarithms of their prior masses, and the table of pooled activations.
+
+    A cell is a range of angles times a range of shares of the way to the edge: a wall of the box,
+    which must hold the origin, or ``reach`` standard deviations. It is halved while it may have
+    mass and the log density, the prior's plus ``tilt(table)``, varies much across it.
+    """
     types, walls = problem.model.node_embeddings(problem.data.graphs), problem.prior.walls
-    size = np.ptp(walls) / 4 if walls else problem.prior.std
+    size, dimension = np.ptp(walls) / 4 if walls else problem.prior.std, types.shape[1]
     finest = min(0.3 / (size * np.linalg.norm(types, axis=1).max()), 0.1)
-    units, weights = directions(types, walls, finest, order)
-    if walls:
-        lengths = np.maximum(walls[0] / units.T, walls[1] / units.T).min(axis=0)
-        outer = np.concatenate([np.linspace(0, 1, 9), 1 - 3.0 ** -np.arange(3, 8)])
-    else:
-        lengths, outer = np.full(len(units), size * reach), np.linspace(0, 1, int(reach) + 1)
     graded = 2.0 ** np.arange(np.log2(finest / reach / 8), -3)
-    shares, along = panels(np.unique(np.concatenate([graded, outer])), order)
-    radii, dimension = np.outer(lengths, shares), types.shape[1]
-    volumes = np.outer(weights * lengths, along) * radii ** (dimension - 1)
-    log_prior = np.log(volumes) - (0 if walls else (radii / size) ** 2 / 2)
-    inner = (radii[..., None] * units[:, None]).reshape(-1, dimension)
-    return inner, scipy.special.log_softmax(log_prior.ravel())
+    shares = np.unique(np.concatenate([graded, np.linspace(0, 1, int(reach) + 1)]))
+    angles = angle_edges(types, walls, finest) if dimension == 2 else np.pi * np.arange(-0.5, 2)
+    pairs = [np.column_stack([edges[:-1], edges[1:]]) for edges in (angles, shares)]
+    cells = np.stack(np.broadcast_arrays(pairs[0][:, None], pairs[1]), axis=2).reshape(-1, 2, 2)
+    # In one dimension the only angles are 0 and π, which are the midpoints of the two ranges.
+    legendre = [np.polynomial.legendre.leggauss(n) for n in (order ** (dimension - 1), order)]
+
+    done, log_total = [], -np.inf
+    while len(cells):
+        middle, half = cells.mean(axis=2, keepdims=True), np.diff(cells) / 2
+        angle, share = (middle[:, axis] + half[:, axis] * legendre[axis][0] for axis in (0, 1))
+        units = np.stack([np.cos(angle), np.sin(angle)][:dimension], axis=-1)[:, :, None]
+        lengths = np.maximum(*(wall / units for wall in walls)).min(-1) if walls else size * reach
+        radii = lengths * share[:, None] + 0 * angle[..., None]
+        weights = half.prod(axis=1, keepdims=True) * np.outer(legendre[0][1], legendre[1][1])
+        log_density = 0 * radii if walls else -((radii / size) ** 2) / 2
+        log_prior = np.log(weights * lengths * radii ** (dimension - 1)) + log_density
+        inner = radii[..., None] * units
+        table = table_at(problem, inner.reshape(-1, dimension))
+        tilts = tilt(table).reshape(radii.shape)
+        log_mass = scipy.special.logsumexp(log_prior + tilts, axis=(1, 2))
+        log_total = max(log_total, scipy.special.logsumexp(log_mass))
+        changes = np.array([np.ptp(log_density + tilts, axis=axis).max(axis=1) for axis in (1, 2)])
+        largest = changes.max(axis=0)
+        split = (largest > 0.6 * order) & (log_mass + largest / order > log_total - 22)
+        table = table.T.reshape(*radii.shape, -1)
+        done.append(
+            [part[~split].reshape(-1, *part.shape[3:]) for part in (inner, log_prior, table)]
+        )
+        where = np.arange(split.sum()), changes.argmax(axis=0)[split]
+        lower, upper = cells[split], cells[split]
+        lower[(*where, 1)] = upper[(*where, 0)] = middle[split][(*where, 0)]
+        cells = np.concatenate([lower, upper])
+    inner, log_prior, table = map(np.concatenate, zip(*done, strict=True))
+    return inner, scipy.special.log_softmax(log_prior), table.T
 
 
-def solve(problem, start, *, order=10, reach=9.0):
-    """Damped Newton steps from the dual variables ``start``, which cannot change the optimum."""
-    inner, log_prior = rule(problem, order, reach)
-    blocks = np.array_split(inner, 1 + len(inner) // 2**14)
-    table = np.hstack([pooled(problem.model, problem.data, block) for block in blocks])
+def solve(problem, start, *, order=6, reach=9.0):
+    """Damped Newton steps from the dual variables ``start``, for which the cells are refined."""
     output, alpha = OutputWeight(problem.prior, problem.model.output_bound), problem.alpha
+    inner, log_prior, table = rule(
+        problem, lambda at: output.cumulants(start @ at)[0], order, reach
+    )
     labels = np.asarray(problem.data.labels, float)
     shares = np.asarray(problem.counts, float)
     shares = shares / shares.sum()
@@ -106,7 +130,7 @@ def solve(problem, start, *, order=10, reach=9.0):
         residual = theta + alpha * shares * slopes
         jacobian = (alpha * shares * curvatures)[:, None] * covariance
         step = np.linalg.solve(np.eye(len(theta)) + jacobian, -residual)
-        if step @ covariance @ step < 1e-13 and np.abs(residual).max() < 1e-6 * alpha:
+        if np.abs(covariance @ step).max() < 1e-8 and np.abs(residual).max() < 1e-6 * alpha:
             return truth
         for _ in range(20):
             if (trial := at(theta + step))[0].objective <= truth.objective + 1e-11:

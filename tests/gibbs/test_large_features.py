@@ -53,7 +53,7 @@ def solved(name):
 def test_a_peak_at_the_origin_is_found():
     problem, found, _ = solved("origin")
     assert found.risk == pytest.approx(0.6247, abs=1e-4)
-    assert_right(found, polar_grid.solve(problem, np.zeros(12)))
+    assert_right(found, polar_grid.solve(problem, np.zeros(12), order=30))
 
 
 @pytest.mark.parametrize("name", NAMES)
