@@ -129,22 +129,31 @@ def test_exact_finds_the_peak_or_says_that_its_rule_misses_it():
     assert not for_small.fit(problem, KEY).converged
 
 
-def check_random_problem(seed):
-    """Whether it converged. If so, it is right."""
+def error_ratio(seed):
+    """The true error over the reported one, or None if the solver says that it failed."""
     problem = polar_grid.random_problem(seed)
     found = solve(problem, max_points=2**18)
-    if found.converged:
-        held = found.measure._latent[found.measure._masses.mass > 1e-12]
-        reach = max(np.linalg.norm(held, axis=1).max() + 2, 9)
-        assert_right(found, polar_grid.solve(problem, found.dual_variables, reach=reach))
-    return found.converged
+    if not found.converged:
+        return None
+    held = found.measure._latent[found.measure._masses.mass > 1e-12]
+    reach = max(np.linalg.norm(held, axis=1).max() + 2, 9)
+    # The grid of low order is much cheaper, but is often less accurate than the solver.
+    for order in (5, 9):
+        truth = polar_grid.solve(problem, found.dual_variables, order=order, reach=reach)
+        off = np.append(found.predictions - truth.predictions, found.objective - truth.objective)
+        if (ratio := np.abs(off).max() / found.error) < 3:
+            break
+    assert_right(found, truth)
+    return ratio
 
 
 @pytest.mark.parametrize("seed", [2, 20, 23])
 def test_a_random_problem_is_solved(seed):
-    assert check_random_problem(seed)
+    assert error_ratio(seed) < 3
 
 
 @pytest.mark.slow
 def test_no_random_problem_is_wrongly_called_converged():
-    assert sum(map(check_random_problem, range(100))) >= 80
+    ratios = [ratio for ratio in map(error_ratio, range(100)) if ratio is not None]
+    print(f"{len(ratios)} converged; largest ratio of true to reported error {max(ratios):.2f}")
+    assert len(ratios) >= 90
