@@ -18,7 +18,9 @@ from mfgnn.gibbs.tables import Kernel
 
 Design = Lattices | GradedGrids | SobolPoints
 
-_NARROW_STARTS, _MOST_NARROW_PEAKS = 192, 12
+# Starts and steps of the search for narrow peaks: on the way, and before a solve is accepted.
+_SEARCH, _FINAL_SEARCH = (192, 32), (768, 64)
+_MOST_NARROW_PEAKS = 12
 
 
 class Designer:
@@ -43,9 +45,13 @@ class Designer:
         """Whether rules are lattices or graded grids, and not Sobol points."""
         return self._is_graded or (self.dimension <= LARGEST_DIMENSION and not self._is_multiscale)
 
-    def add_missed_peaks(self, measure: GibbsMeasure, least_mass: float) -> bool:
+    def add_missed_peaks(
+        self, measure: GibbsMeasure, least_mass: float, *, final: bool = False
+    ) -> bool:
         """Keeps for later rules the narrow peaks that the measure's rule misses; True if any."""
-        peaks = narrow_peaks(measure, least_mass, _NARROW_STARTS, self.generator)
+        # Sobol points, unlike a grid, leave it to the search to find a ridge far out in a slab.
+        starts, steps = _FINAL_SEARCH if final and not self.on_grids else _SEARCH
+        peaks = narrow_peaks(measure, least_mass, starts, self.generator, steps)
         found: list[tuple[np.ndarray, np.ndarray]] = []
         for peak, root in zip(peaks.latent[peaks.missed], peaks.roots[peaks.missed], strict=True):
             apart = (np.linalg.norm(np.linalg.solve(own.T, peak - other)) for other, own in found)

@@ -18,7 +18,6 @@ from mfgnn.gibbs.density import Density, climb
 from mfgnn.gibbs.family import Family, log_gaussian
 from mfgnn.gibbs.measure import GibbsMeasure
 
-_STEPS = 32
 _METRIC_TYPES = 128
 # A rule has seen a peak if its points there add up to this many at the peak's full height.
 _LEAST_HITS = 1.0
@@ -35,7 +34,11 @@ class NarrowPeaks(NamedTuple):
 
 
 def narrow_peaks(
-    measure: GibbsMeasure, least_mass: float, num_starts: int, generator: np.random.Generator
+    measure: GibbsMeasure,
+    least_mass: float,
+    num_starts: int,
+    generator: np.random.Generator,
+    steps: int = 32,
 ) -> NarrowPeaks:
     """The ends of a multi-start search at all scales, and which ones the measure's rule misses."""
     density, family = measure._density, measure._family
@@ -65,7 +68,7 @@ def narrow_peaks(
         return values - log_determinant(triangle), (inverse @ ascent[..., None])[..., 0]
 
     starts = _starts(family, types, num_starts, generator)
-    peaks, heights = climb(height, starts, _STEPS, normalise=False)
+    peaks, heights = climb(height, starts, steps, normalise=False)
     log_masses = heights + len(identity) / 2 * math.log(2 * math.pi) - density.log_normaliser
     _, inverse, rows, _ = metric(peaks)
     # Points count as near a peak along the axes on which the activations change, and outwards.

@@ -118,12 +118,14 @@ class Search:
         known = rule.latent, rule.log_weights, state.field
         return GibbsMeasure(*tilt, *known, family.model, family.prior, self.problem.schema)
 
-    def misses_narrow_peak(self, dual: Dual, state: State, least_mass: float) -> bool:
+    def misses_narrow_peak(
+        self, dual: Dual, state: State, least_mass: float, *, final: bool = False
+    ) -> bool:
         """Whether large features make a peak that the rule misses. Later rules will cover it."""
         if not self._designer.has_large_features:
             return False
         induced = self.measure(dual.induced(state), dual.rule)
-        return self._designer.add_missed_peaks(induced, least_mass)
+        return self._designer.add_missed_peaks(induced, least_mass, final=final)
 
     def _solve(self, rule: Rule, coefficients: np.ndarray) -> Outcome:
         dual = self.dual(rule)
@@ -131,12 +133,14 @@ class Search:
         errors, gap = dual.errors(state), abs(float(dual.duality_gap(state)))
         scale, effective = prediction_scale(state), state.masses.effective_sample_size
         finite = np.isfinite(errors.largest + state.risk)
+        coarse = errors.largest > self.tolerance * scale
         faults = {
             "overflow": not finite,
             "few": effective < LEAST_EFFECTIVE,
             "newton": not (solved and gap <= _LARGEST_GAP * scale**2),
-            "missed": finite and self.misses_narrow_peak(dual, state, self.tolerance / 3),
-            "coarse": errors.largest > self.tolerance * scale,
+            "missed": finite
+            and self.misses_narrow_peak(dual, state, self.tolerance / 3, final=not coarse),
+            "coarse": coarse,
         }
         fault = next((name for name, holds in faults.items() if holds), "")
         return Outcome(self.measure(state, rule), state, errors, gap, fault)
