@@ -1,6 +1,7 @@
 """Checks of the arguments that users pass, with messages that name the cause."""
 
 import difflib
+import inspect
 import math
 import numbers
 from collections.abc import Iterable
@@ -65,3 +66,12 @@ def random_key(key: Any) -> Any:
     if getattr(key, "shape", None) != (() if typed else (2,)):
         raise InputError(f"key must be one random key, such as jax.random.key(0), not {key!r}.")
     return key
+
+
+def overridden(value: Any, base: type) -> set[str]:
+    """The methods of ``base`` that the class of ``value`` replaces, other than special ones."""
+    return {
+        name
+        for name, method in inspect.getmembers(base, inspect.isfunction)
+        if not name.startswith("__") and getattr(type(value), name) is not method
+    }

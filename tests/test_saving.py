@@ -111,3 +111,5 @@ def test_a_subclass_of_a_network_is_passed_in_again(small, tmp_path):
     for other in (None, Scaled(scale=3.0), mf.GCN()):
         with pytest.raises(ValueError, match=r"particles of Scaled\(.*Pass that neuron"):
             mf.restore(tmp_path / "run", model=other)
+    with pytest.raises(ValueError, match="has its own activate"):
+        mf.solve_gibbs(problem)

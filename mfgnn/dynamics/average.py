@@ -13,7 +13,7 @@ from mfgnn.dynamics.recording import stack_in_time
 from mfgnn.dynamics.replicas import to_host
 from mfgnn.dynamics.settings import GRID
 from mfgnn.dynamics.stationarity import FEWEST_DRAWS, Mixing, heating, mixing, standard_error
-from mfgnn.dynamics.trapping import NUM_PAIRS, lagged_pairs
+from mfgnn.dynamics.trapping import NUM_CLOUDS, NUM_PAIRS, lagged_pairs
 from mfgnn.model.neuron import Params
 
 _TRACE_LENGTH = 512
@@ -111,12 +111,12 @@ class Average:
     def temperatures(self) -> np.ndarray:
         return self.trace.stacked("temperature") if self.trace.values else np.ones((1, 1))
 
-    def error(self) -> Error:
+    def error(self, known_heating: float) -> Error:
         if len(self.trace.values) <= FEWEST_DRAWS or not self.clouds.values:
             return Error()
         blocks = self._block_means()
         kept = self.clouds.stacked("predictions")[:, self.chosen()].mean(axis=1, dtype=np.float64)
-        bias = float(heating(self.temperatures())) * self.scale()
+        bias = max(float(heating(self.temperatures())), known_heating) * self.scale()
         return Error(standard_error(blocks), _rms(kept - blocks.mean(axis=1)), bias)
 
     def scale(self) -> float:
@@ -164,6 +164,17 @@ class Average:
             )
 
         return at(earlier), at(later), len(pairs[0])
+
+    def some_clouds(self) -> tuple[Params, int]:
+        """Clouds of any replica for `has_empty_mode`, in one shape, and how many are distinct."""
+        clouds = [each.params for each in self.clouds.values.values()]
+        replicas = len(jax.tree.leaves(clouds[0])[0])
+        size, total = min(NUM_CLOUDS, self.clouds.capacity * replicas), len(clouds) * replicas
+        indices = np.arange(size) * total // size
+        # Regular strides through the replicas could always meet the same one.
+        places = [(at // replicas, (at + at // replicas) % replicas) for at in indices]
+        stacked = jax.tree.map(lambda *leaves: np.stack([leaves[t][r] for t, r in places]), *clouds)
+        return stacked, min(size, total)
 
     def _block_means(self) -> np.ndarray:
         return np.diff(self.trace.stacked("total"), axis=1) * GRID / self.trace.stride

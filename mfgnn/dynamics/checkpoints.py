@@ -28,7 +28,7 @@ from mfgnn.storage.archive import Archive, read_archive, write_archive
 from mfgnn.storage.atomic import check_target
 
 _COUNTERS = ("step", "due", "time", "accepted")
-_CONTROLS = ("step_size", "last_unstable", "ceiling")
+_CONTROLS = ("last_unstable", "ceiling")
 _TRACES = ("trace", "totals", "temperatures")
 _ADVICE = "Choose another file, or ask to overwrite it."
 
@@ -85,7 +85,8 @@ class Checkpoints:
         if saved["step"] > simulation.settings.limit:
             raise InputError(f"{self._path} is already at step {saved['step']:,}. {_ADVICE}")
         run = decode_run(archive.settings, archive.arrays, simulation.problem.model)
-        if archive.version == 1 and self._identity.probes and not _has_its_risk(simulation, run):
+        can_compare = archive.version == 1 and run.num_steps == saved["step"]
+        if can_compare and self._identity.probes and not _has_its_risk(simulation, run):
             raise InputError(
                 f"{self._path} is from a run with a different model or loss. {_ADVICE}"
             )
@@ -98,7 +99,7 @@ def _encode(simulation: Simulation) -> tuple[dict[str, Any], Arrays]:
     chosen = average.chosen()
     settings["resume"] = {
         **{name: getattr(simulation, name) for name in _COUNTERS},
-        **{name: getattr(control, name) for name in _CONTROLS},
+        **{name: getattr(control, name) for name in ("step_size", *_CONTROLS)},
         "checks": control.checks,
         "errors": simulation.kernel.errors,
         "trace": [average.trace.stride, list(average.trace.values)],
@@ -192,8 +193,6 @@ def _migrate(
 
 def _has_its_risk(simulation: Simulation, run: Run) -> bool:
     """Format 1 has no probes, but its last cloud should have the risk that was recorded for it."""
-    if run.status == "unfinished" and simulation.settings.record_every != GRID:
-        return True
     (params,) = _clouds(simulation, to_host(run.measure.params))
     slack = 10 * (simulation.settings.skeleton_tolerance or 0) * (run.kernel.name == "skeleton")
     risk = simulation.evaluate(params)[0]

@@ -48,7 +48,6 @@ class Identity:
             **{name: getattr(settings, name) for name in names},
             **{name: describe(part) for name, part in self._parts.items()},
             "anneal": _digest(self._annealing),
-            "stopping rule": "num_steps" if settings.num_steps else "stationarity",
             "num_particles": start.num_particles,
             "num_replicas": start.num_replicas,
             "key": _digest(simulation.noise_key),

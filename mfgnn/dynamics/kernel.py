@@ -34,7 +34,7 @@ class Kernel:
     def __init__(
         self, problem: Problem, settings: Settings, total_particles: int, mesh: Mesh | None
     ) -> None:
-        self._exact, self._mesh, self._total = problem.target, mesh, total_particles
+        self.exact, self._mesh, self._total = problem.target, mesh, total_particles
         self._tolerance = settings.skeleton_tolerance
         self._drawn: int | None = None
         self.errors: list[tuple[int, float]] = []
@@ -50,7 +50,7 @@ class Kernel:
 
     def use(self, skeleton: NodeTypes | None) -> None:
         """Switches to this skeleton, or to the exact kernel."""
-        self.skeleton, target, mesh = skeleton, self._exact, self._mesh
+        self.skeleton, target, mesh = skeleton, self.exact, self._mesh
         if skeleton is not None:
             target = dataclasses.replace(target, embedding=skeleton)
             one_cpu = jax.default_backend() == "cpu" and jax.process_count() == 1
@@ -68,7 +68,7 @@ class Kernel:
         if used <= _REFIT:
             return False
         least = self.skeleton.width if self.skeleton else 0
-        fitted = fit_skeleton(self._exact.embedding, particles, self._tolerance, least=least)
+        fitted = fit_skeleton(self.exact.embedding, particles, self._tolerance, least=least)
         # Where no better one exists, the present one serves for as long as it is within tolerance.
         if fitted is None and used <= 1:
             return False
@@ -80,7 +80,7 @@ class Kernel:
         if self.skeleton is None:
             return 0.0
         particles = np.asarray(params).reshape(-1, params.shape[-1])
-        error = skeleton_error(self.skeleton, self._exact.embedding, particles)
+        error = skeleton_error(self.skeleton, self.exact.embedding, particles)
         self.errors.append((step, error))
         return error
 
@@ -95,12 +95,12 @@ class Kernel:
 
     def _use_minibatches(self, problem: Problem, batch_size: int) -> None:
         """The counted graphs are packed into small fixed batches; each step draws several."""
-        counted, full = np.flatnonzero(np.asarray(problem.counts)), self._exact
+        counted, full = np.flatnonzero(np.asarray(problem.counts)), self.exact
         data = problem.data if len(counted) == len(problem.data) else problem.data[counted]
         batch_size = min(batch_size, len(data))
         nodes = batch_size * data.num_nodes // len(data)
         batches = in_batches(problem.model, data, min(nodes, tuning().batch_nodes))
         self._drawn = max(1, round(batches.num_batches * batch_size / len(data)))
-        self._exact = dataclasses.replace(
+        self.exact = dataclasses.replace(
             full, embedding=batches, labels=full.labels[counted], weights=full.weights[counted]
         )

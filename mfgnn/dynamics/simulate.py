@@ -70,7 +70,8 @@ def simulate(
         observe: A pure JAX function of one cloud that gives an array or a dict of arrays, for
             ``history.observed``.
         record_every: Steps between records of the history. It has no effect on the run.
-        burn_in: Steps to leave out of the average; by default the first third.
+        burn_in: Steps to leave out of the average; by default the first third. Steps before a
+            reduction of an unstable automatic step are always left out.
         anneal: α as a function of the step, such as an optax schedule that ends at the problem's.
         batch_size: About how many graphs each step draws; by default it uses all.
         skeleton_tolerance: The relative rms error of Φ that a faster kernel may have, or None
@@ -127,7 +128,8 @@ def simulate(
                 bar.note(f"Resuming {checkpoint} at step {simulation.step:,}.")
             _drive(simulation, files, bar)
         run = simulation.result()
-    if not run.converged and (num_steps is None or run.status != "not stationary"):
+    as_asked = num_steps and run.status == "not stationary" and not simulation.control.last_unstable
+    if not (run.converged or as_asked):
         warnings.warn(run.message, ConvergenceWarning, stacklevel=2)
     return run
 

@@ -1,5 +1,6 @@
 """A run in progress: it takes chunks of steps, and records and steers between them."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,11 +20,14 @@ from mfgnn.dynamics.run import Run
 from mfgnn.dynamics.settings import GRID, Settings
 from mfgnn.dynamics.start import Start
 from mfgnn.dynamics.step_size import Check, StepControl, next_check
+from mfgnn.dynamics.trapping import has_empty_mode
 from mfgnn.dynamics.verdict import Assessment, Verdict
 from mfgnn.measure.cloud import ParticleCloud, TimeAverage
 from mfgnn.measure.problem import Problem
 from mfgnn.model.neuron import Params
 from mfgnn.storage.settings import describe
+
+_has_empty_mode = jax.jit(has_empty_mode)
 
 
 class Simulation:
@@ -76,6 +80,13 @@ class Simulation:
     def advance(self) -> None:
         """Goes on to the next step at which something is recorded or checked."""
         settings, before = self.settings, self.step
+        # Not at the check itself, because a run that ends there keeps its average.
+        if self._at_check and settings.step_size is None and self.assessment.excess_heating > 1:
+            self.control.cool(self.assessment.excess_heating)
+        elif not self._at_check and self.control.checks[-1].step == before:
+            # A run that ended here made a check that a longer one does not make.
+            acceptance = self.control.checks.pop().acceptance
+            self.accepted = acceptance * (before - self.control.checks[-1].step)
         marks = [before + every - before % every for every in (GRID, settings.record_every)]
         step = min(*marks, settings.limit)
         chunk = self._take(self.state, step - before)
@@ -107,12 +118,17 @@ class Simulation:
                 finite=self.finite,
                 mixed=average.mixing(),
                 temperatures=average.temperatures(),
-                error=Error(*(part / filled for part in average.error())),
+                error=Error(*(part / filled for part in average.error(control.bias()))),
                 scale=average.scale() / filled,
                 num_particles=self.start.num_particles,
             )
-        at_check = next_check(self.step) == self.due and control.checks[-1].step == self.step
-        self.stopped = settings.num_steps is None and at_check and self.assessment.should_stop()
+        may_stop = settings.num_steps is None and self._at_check
+        self.stopped = may_stop and self.assessment.should_stop()
+        if self.done and self.finite and self.assessment.has_mixed:
+            # On the host's own device, since every host holds all of this.
+            target = to_host(self.kernel.forces.target)
+            empty = _has_empty_mode(target, self.kernel.exact.embedding, *average.some_clouds())
+            self.assessment = dataclasses.replace(self.assessment, has_empty_mode=bool(empty))
 
     def autocorrelation(self) -> float:
         """The slowest autocorrelation of the particles after the burn-in."""
@@ -147,6 +163,11 @@ class Simulation:
             _integrator=describe(self.settings.integrator),
             _state=jax.tree.leaves(to_host(self.state)),
         )
+
+    @property
+    def _at_check(self) -> bool:
+        """Whether this step had a scheduled check, and not only that of a run's last step."""
+        return next_check(self.step) == self.due and self.control.checks[-1].step == self.step
 
     def _take(self, state: Any, num_steps: int) -> chunks.Chunk:
         # The compiler would inline a loop of one step, and round it differently.
@@ -185,9 +206,6 @@ class Simulation:
             control.steer(variance)
             self.due = next_check(step)
         self.assess()
-        # The last step steers only a resumed run, so the verdict on this one stands.
-        if on_schedule and control.given is None and (excess := self.assessment.excess_heating) > 1:
-            control.cool(excess)
 
     def _record(self, risk: Any, step_size: float | None = None) -> None:
         problem, start = self.problem, self.start

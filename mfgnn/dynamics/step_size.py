@@ -14,7 +14,7 @@ from mfgnn.model.priors import Prior
 # that oscillates hovers at the limit itself, because saturation lowers its stiffness.
 SAFE, UNSTABLE = 0.5, 0.9
 # (step / the prior's stable step)^order, which sets the bias where stiffness does not.
-_BIAS = 0.02
+_BIAS, MAX_BIAS = 0.02, 0.05
 # A minibatch's noise raises the temperature by about half of step × its variance.
 _HEATING = 0.1
 _STALLED = 0.05
@@ -44,6 +44,27 @@ def stable_step(integrator: Integrator, stiffness: Any, wall_force: Any) -> Any:
     return integrator.stable_step(stiffness + wall_force**2)
 
 
+def accurate_step(integrator: Integrator, prior: Prior, wall_force: Any) -> Any:
+    """The step whose nominal bias, on the prior and at its walls, is `_BIAS`."""
+    stiffness = prior.stiffness
+    if prior.walls is not None and integrator.target_acceptance is None:
+        stiffness = _WALL_BIAS * (stiffness + wall_force**2)
+    return _BIAS ** (1 / integrator.order) * integrator.stable_step(stiffness)
+
+
+def unmeasured_bias(integrator: Integrator, prior: Prior, step_size: Any, wall_force: Any) -> Any:
+    """The nominal relative bias of an integrator that has no temperature to show its own.
+
+    For Euler–Maruyama it is the excess variance on the prior. Integrators of higher order stay far
+    below it at moderate steps, so it counts for them only at large ones.
+    """
+    has_temperature = type(integrator).temperature is not Integrator.temperature
+    if has_temperature or integrator.target_acceptance is not None:
+        return 0.0
+    bias = _BIAS * (step_size / accurate_step(integrator, prior, wall_force)) ** integrator.order
+    return bias if integrator.order <= 1 else bias * (bias > 2 * MAX_BIAS)
+
+
 @dataclasses.dataclass
 class StepControl:
     """The current step size, and the checks that led to it. A given step is never changed."""
@@ -66,9 +87,8 @@ class StepControl:
 
     def burn_in(self, step: int) -> int:
         """By default, a third of the steps since annealing ended and the step size was stable."""
-        given = self.settings.burn_in
-        if given is not None and given >= self.last_unstable:
-            return given
+        if self.settings.burn_in is not None:
+            return max(self.settings.burn_in, self.last_unstable)
         start = min(step, max(self.settings.annealed, self.last_unstable))
         return start + (step - start) // 3
 
@@ -112,11 +132,13 @@ class StepControl:
         """A step that is stable at the recent checks, and accurate on the prior and its walls."""
         # The stiffness of a small cloud can fall and rise tenfold between two checks.
         recent = [check for check in self.checks if 3 * check.step >= self.checks[-1].step]
-        stable, confining = self.integrator.stable_step, self.prior.stiffness
-        if self.prior.walls is not None and self.integrator.target_acceptance is None:
-            confining = _WALL_BIAS * (confining + max(check.wall_force for check in recent) ** 2)
-        accurate = _BIAS ** (1 / self.integrator.order) * stable(confining)
+        accurate = accurate_step(self.integrator, self.prior, max(c.wall_force for c in recent))
         return float(min(SAFE * min(map(self.limit, recent)), accurate))
+
+    def bias(self) -> float:
+        """The `unmeasured_bias` of the latest steps."""
+        check = self.checks[-1]
+        return unmeasured_bias(self.integrator, self.prior, check.step_size, check.wall_force)
 
     def is_unstable(self, check: Check) -> bool:
         if self.integrator.target_acceptance is not None:

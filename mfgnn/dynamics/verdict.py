@@ -9,7 +9,7 @@ import numpy as np
 from mfgnn.dynamics.average import Error
 from mfgnn.dynamics.settings import Settings
 from mfgnn.dynamics.stationarity import MAX_HEATING, MAX_R_HAT, MIN_SAMPLES, Mixing, heating
-from mfgnn.dynamics.step_size import StepControl
+from mfgnn.dynamics.step_size import MAX_BIAS, StepControl
 from mfgnn.dynamics.trapping import MAX_AUTOCORRELATION
 
 # Without a tolerance, a run wants this effective sample size. It then goes on, up to the second
@@ -46,6 +46,8 @@ class Assessment:
     scale: float
     """The rms prediction."""
     num_particles: int
+    has_empty_mode: bool = False
+    """Searched for only at the end of a run."""
 
     @property
     def autocorrelation(self) -> float:
@@ -98,14 +100,19 @@ class Assessment:
                 "The average includes steps before α reached the problem's. Raise num_steps or "
                 "burn_in, or end anneal at that α.",
             )
-        if self._is_trapped:
+        if self.has_empty_mode or self._is_trapped:
+            cause = "the density has a far higher mode, which no particle has reached"
+            if not self.has_empty_mode:
+                cause = (
+                    "particles stay in the modes that they first found (autocorrelation "
+                    f"{self.autocorrelation:.2f}, and not falling)"
+                )
             return Verdict(
                 "trapped",
-                f"Trapped after {self.step:,} steps: particles stay in the modes that they first "
-                f"found (autocorrelation {self.autocorrelation:.2f}, and not falling), so the "
-                "predictions may be far from the Gibbs measure's, however steady they are. Use "
-                "solve_gibbs, lower alpha, scale large features, or try a slow anneal with "
-                "num_steps, which also runs past this check.",
+                f"Trapped after {self.step:,} steps: {cause}, so the predictions may be far from "
+                "the Gibbs measure's, however steady they are. Use solve_gibbs, lower alpha, "
+                "scale large features, or try a slow anneal. With num_steps, a run goes on "
+                "although it is trapped.",
             )
         if not self.has_mixed:
             return Verdict("not stationary", self._not_stationary())
@@ -113,6 +120,12 @@ class Assessment:
             f"rms error {self.error.total:.1e} in predictions of rms {self.scale:.2g}, R-hat "
             f"{self.mixed.r_hat:.3f}, effective sample size {self.mixed.samples:.0f}"
         )
+        if self.control.given is not None and self.control.bias() > MAX_BIAS:
+            return Verdict(
+                "imprecise",
+                f"Stationary after {self.step:,} steps, but the step size may bias the predictions "
+                f"by {self.control.bias():.0%}: {figures}. {self._smaller_step()}",
+            )
         if self.error.total <= (self.settings.tolerance or math.inf):
             return Verdict("converged", f"Stationary after {self.step:,} steps: {figures}.")
         advice = "Raise max_averaged" if self._limited_by_thinning else f"Raise {self._length}"
@@ -201,6 +214,8 @@ class Assessment:
             )
         else:
             advice = f"{longer}."
+        if reduced := self.control.last_unstable:
+            cause += f". The step size was reduced at step {reduced:,}, which restarted the burn-in"
         return f"Not stationary {length}: {cause}. {advice}"
 
     def _divergence(self) -> str:

@@ -16,10 +16,6 @@ def namespace(*trees: Any) -> Any:
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
 
 
-def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
 def while_loop(
     going: Callable[[State], Any], step: Callable[[State], State], state: State
 ) -> State:

@@ -9,6 +9,7 @@ import jax.scipy.special
 import numpy as np
 import scipy.special
 
+from mfgnn.arguments import overridden
 from mfgnn.errors import InputError
 from mfgnn.gibbs.backend import log_sum_exp, namespace
 from mfgnn.gibbs.output_weight import OutputWeight
@@ -61,6 +62,13 @@ class Family:
             raise InputError(
                 f"The exact solver needs a Gaussian or Uniform prior, not {prior!r}. "
                 "Use simulate or Langevin."
+            )
+        changed = overridden(model, Network) & {"activate", "output_weight"}
+        changed |= overridden(prior, Gaussian if isinstance(prior, Gaussian) else Uniform)
+        if changed:
+            raise InputError(
+                f"The exact solver has its own {min(changed)}, so it cannot follow a subclass that "
+                "overrides it. Use simulate or Langevin."
             )
         return cls(model, prior)
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arguments import count, random_key
-from mfgnn.embedding.base import Embedding, pytree, static
+from mfgnn.embedding.base import Embedding, is_traced, pytree, static
 from mfgnn.embedding.tiles import map_tiles, matmul, particles_per_tile
 from mfgnn.errors import InputError
 from mfgnn.gibbs import traced
-from mfgnn.gibbs.backend import is_traced, namespace, only_if
+from mfgnn.gibbs.backend import namespace, only_if
 from mfgnn.gibbs.density import Density
 from mfgnn.gibbs.family import Family, Masses
 from mfgnn.gibbs.sampling import draw

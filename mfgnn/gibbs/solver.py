@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mfgnn.arguments import count, positive_finite
+from mfgnn.embedding.base import is_traced
 from mfgnn.errors import InputError
-from mfgnn.gibbs.backend import is_traced
 from mfgnn.gibbs.family import LARGE, Family
 from mfgnn.gibbs.risk import Terms, check_convex, host_terms
 from mfgnn.gibbs.search import Search, Start

@@ -7,12 +7,11 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from mfgnn.embedding.base import Embedding
+from mfgnn.embedding.base import Embedding, is_traced
 from mfgnn.embedding.batches import Batches
 from mfgnn.embedding.node_types import NodeTypes
 from mfgnn.embedding.pooling import DensePooling, SparsePooling
 from mfgnn.errors import InputError
-from mfgnn.gibbs.backend import is_traced
 from mfgnn.gibbs.family import Family, Masses
 from mfgnn.gibbs.rules import thin
 from mfgnn.measure.base import Covariance

@@ -83,7 +83,8 @@ def _layout(schema: Schema, raw: RawGraphs) -> Schema:
     has = found.describe_features() if found.num_features else "no node features"
     raise InputError(
         f"{raw.source}: the feature columns differ. Expected {schema.describe_features()}, found "
-        f"{has}. Give both sets the same node labels and attributes."
+        f"{has}. Give both sets the same node labels and attributes, and the same categorical= "
+        "if the first had one."
     )
 
 

@@ -20,9 +20,16 @@ from mfgnn.dynamics.settings import check_integrator
 from mfgnn.dynamics.simulate import simulate
 from mfgnn.dynamics.start import first_state
 from mfgnn.dynamics.stationarity import MAX_HEATING, heating, mixing
-from mfgnn.dynamics.step_size import UNSTABLE, stable_step
+from mfgnn.dynamics.step_size import MAX_BIAS, UNSTABLE, stable_step, unmeasured_bias
 from mfgnn.dynamics.stiffness import measure_stiffness, measure_wall_force
-from mfgnn.dynamics.trapping import MAX_AUTOCORRELATION, lagged_pairs, slowest_autocorrelation
+from mfgnn.dynamics.trapping import (
+    MAX_AUTOCORRELATION,
+    NUM_CLOUDS,
+    evenly_spaced,
+    has_empty_mode,
+    lagged_pairs,
+    slowest_autocorrelation,
+)
 from mfgnn.embedding.node_types import NodeTypes
 from mfgnn.embedding.skeleton import fit_skeleton
 from mfgnn.errors import InputError
@@ -89,6 +96,9 @@ class Langevin(Learner):
             )
         if pilot.status == "diverged":
             raise InputError(pilot.message)
+        if pilot.status == "trapped":
+            message = f"Fits may not converge, as the pilot run did not. {pilot.message}"
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
         settled = pilot.history.step_size[pilot.history.step >= pilot.burn_in]
         step_size = self.step_size or _STEP_MARGIN * float(settled.min())
         skeleton = None
@@ -140,11 +150,17 @@ class Langevin(Learner):
             earlier, later = (jax.tree.map(itemgetter((at, particles)), clouds) for at in times)
             slowest = slowest_autocorrelation(target.embedding, earlier, later, len(particles))
             converged &= slowest <= MAX_AUTOCORRELATION
+            some = evenly_spaced(num_clouds, NUM_CLOUDS)
+            selected = jax.tree.map(itemgetter(some), clouds)
+            converged &= ~has_empty_mode(target, target.embedding, selected, len(some))
         if integrator.target_acceptance is None:
             midpoint = jax.tree.map(lambda leaf: leaf[-1], midpoints)
             stiffness = measure_stiffness(check_key, target, midpoint)
-            limit = stable_step(integrator, stiffness, measure_wall_force(target, midpoint))
-            converged &= step_size <= UNSTABLE * limit
+            wall_force = measure_wall_force(target, midpoint)
+            converged &= step_size <= UNSTABLE * stable_step(integrator, stiffness, wall_force)
+            converged &= (
+                unmeasured_bias(integrator, target.prior, step_size, wall_force) <= MAX_BIAS
+            )
         if not self.average:
             return Fit(ParticleCloud(problem.model, state.params, schema=problem.schema), converged)
         pooled = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), clouds)

@@ -41,8 +41,6 @@ _RESUME = {
     "clouds": [int, [int]],
     "checks": [[_NUMBER]],
     "errors": [[int, _NUMBER]],
-    "stopped?": bool,
-    "mixed?": [_NUMBER],
     "last_unstable?": int,
     "ceiling?": _NUMBER,
     "chosen?": [bool],

@@ -232,6 +232,15 @@ def test_a_run_that_ended_inside_its_annealing_goes_on(problem, tmp_path):
     np.testing.assert_array_equal(resumed.averaged.params, whole.averaged.params)
 
 
+@pytest.mark.filterwarnings("ignore::mfgnn.ConvergenceWarning")
+def test_the_last_check_of_a_shorter_run_does_not_steer_a_longer_one(tmp_path):
+    problem = mf.Problem(paths(np.random.default_rng(1), 30.0, 2), mf.GCN(), 300.0)
+    for num_steps in (50, 100, 250, 300, 600):
+        resumed = simulate(problem, num_steps=num_steps, checkpoint=tmp_path / "run")
+    whole = simulate(problem, num_steps=600)
+    np.testing.assert_array_equal(resumed.measure.params, whole.measure.params)
+
+
 def test_a_finished_run_goes_on_to_a_finer_tolerance(problem, tmp_path):
     first = simulate(problem, checkpoint=tmp_path / "run")
     resumed = simulate(problem, tolerance=first.error / 2, checkpoint=tmp_path / "run")

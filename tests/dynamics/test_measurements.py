@@ -90,7 +90,7 @@ def test_the_clouds_that_are_averaged_make_up_for_thinning():
             state = types.SimpleNamespace(params=draw[:, None])
             average.offer(10 * step, Chunk(state, None, None, None, draw, np.ones(1)), 0)
         distance = average.params(average.chosen()).mean(axis=1) - draws.mean(axis=0)
-        errors.append([np.sqrt(np.mean(distance**2)), average.error().thinning])
+        errors.append([np.sqrt(np.mean(distance**2)), average.error(0.0).thinning])
     true, reported = np.mean(errors, axis=0)
     assert true < 32**-0.5 / 4 and reported == pytest.approx(true, rel=0.2)
 

@@ -49,6 +49,35 @@ def test_a_trapped_run_says_so_soon(coins, options, alpha):
         simulate(problem, num_steps=3000)
 
 
+def test_a_mode_that_holds_no_particle_is_found():
+    """All particles rush into one mode, and mix there. Another holds an eighth of the mass."""
+    problem = verdicts.random_problem(31)[0]
+    with pytest.warns(mf.ConvergenceWarning, match="a far higher mode"):
+        run = simulate(problem, num_particles=256)
+    assert run.status == "trapped" and run.autocorrelation < 0.2 and run.error == np.inf
+    # The exact risk is 0.6154.
+    assert problem.risk(run.averaged) > 0.618
+    with pytest.warns(mf.ConvergenceWarning, match="as the pilot run did not"):
+        learner = mf.Langevin(num_particles=256).tune(problem, KEY)
+    assert not jax.jit(learner.fit)(problem, KEY).converged
+
+
+@pytest.mark.filterwarnings("ignore::mfgnn.ConvergenceWarning")
+def test_a_start_inside_one_mode_does_not_converge(coins):
+    problem = mf.Problem(coins, mf.GCN(), 1e4)
+    particle = simulate(problem).measure.params[0]
+    assert simulate(problem, init=problem.cloud(np.tile(particle, (1024, 1)))).status == "trapped"
+
+
+def test_the_bias_of_euler_s_step_counts_as_error(easy):
+    problem, exact = easy
+    options = {"integrator": mf.EulerMaruyama(), "num_particles": 4096, "num_steps": 3000}
+    with pytest.warns(mf.ConvergenceWarning, match="may bias the predictions by 15%"):
+        run = simulate(problem, step_size=0.3, **options)
+    assert run.status == "imprecise"
+    assert run.error / 2 < rms(problem.predict(run.averaged) - exact) < 2 * run.error
+
+
 def test_the_learner_has_the_same_verdict(coins):
     problem = mf.Problem(coins, mf.GCN(), 1e4)
     learner = mf.Langevin(num_particles=256, num_steps=4800, step_size=0.03)

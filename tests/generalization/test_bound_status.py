@@ -168,7 +168,7 @@ def test_the_measured_kl_needs_a_solve_that_converged(problem, measure):
     with pytest.warns(Warning, match="max_points"):
         failed = mf.solve_gibbs(hard, tolerance=1e-6, max_points=1024, progress=False)
     bound = bounds.rademacher_kl(hard, failed.measure)
-    assert bound.status == "approximate" and "did not converge" in bound.reason
+    assert bound.status == "approximate" and "not known to have converged" in bound.reason
 
 
 @pytest.mark.parametrize(

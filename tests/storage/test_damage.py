@@ -89,7 +89,7 @@ def test_a_checkpoint(tmp_path):
     resume(shutil.copy(STORED / "checkpoint-1.npz", tmp_path))
     found = accepted(STORED / "checkpoint-1.npz", tmp_path / "file", resume)
     # These two are computed again from the draws.
-    found -= {("settings", "resume", name) for name in ("stopped", "mixed")}
+    found = {path for path in found if not {"stopped", "mixed"} & set(path)}
     # An option that the file does not name may count as left at its default.
     assert not [path for path in found if path[-2] != "identity"]
 

@@ -92,7 +92,9 @@ def _kl_to_prior(
             raise InputError(f"The measure has {measure.prior}, and the problem {problem.prior}.")
         kl = float(measure.kl_to_prior)
         if not measure.converged:
-            return _Divergence(kl, "The solve did not converge, so its KL may be wrong.")
+            return _Divergence(
+                kl, "The solve is not known to have converged, so its KL may be wrong."
+            )
         if is_own_sample and not probes.solves(problem, measure):
             guess = (
                 "The measure was solved for other graphs, counts, loss or α. The value bounds "

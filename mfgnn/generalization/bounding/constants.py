@@ -1,13 +1,12 @@
 """The constants of a problem, and the paper's five assumptions."""
 
 import dataclasses
-import inspect
 import math
 
 import jax
 import jax.numpy as jnp
 
-from mfgnn.arguments import choose
+from mfgnn.arguments import choose, overridden
 from mfgnn.errors import InputError
 from mfgnn.generalization.bounding import extent, probes
 from mfgnn.generalization.bounding.loss_limits import loss_limits
@@ -181,11 +180,7 @@ def fitted_features(problem: Problem) -> tuple[str, ...]:
 def _has_built_in_neuron(model: Model) -> bool:
     """Whether it is a `GCN` or an `MPGNN`, or a subclass that overrides none of their methods."""
     base = next((kind for kind in (GCN, MPGNN) if isinstance(model, kind)), None)
-    return base is not None and all(
-        getattr(type(model), name) is method
-        for name, method in inspect.getmembers(base, inspect.isfunction)
-        if not name.startswith("__")
-    )
+    return base is not None and not overridden(model, base)
 
 
 def _input_limit(

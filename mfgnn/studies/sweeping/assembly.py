@@ -75,7 +75,7 @@ class _RoundedIndex(pandas.Index):
 
 def _index(values: Sequence[Coordinate]) -> Any:
     labels = _labels(values)
-    if labels.dtype.kind != "f" or np.array_equal(labels, values, equal_nan=True):
+    if labels.dtype.kind != "f" or np.array_equal(labels, np.array(values), equal_nan=True):
         return labels
     # An index type of xarray's own would not align with other data sets, and the constructor of
     # pandas never returns a subclass.
