@@ -31,9 +31,9 @@ _PAIRS_PER_COMPONENT = 128
 _ROUNDING = 1e-6
 
 NUM_CLOUDS = 32
-_NUM_STARTS, _NUM_OCCUPIED, _ITERATIONS = 96, 32, 80
+_NUM_STARTS, _NUM_OCCUPIED, _ITERATIONS = 160, 32, 80
 # Starts lie up to this many times as far out as draws from the prior.
-_REACH = 32
+_REACH = 4096
 # A higher mode may be narrower. So it must be this much higher in log density, and by one more
 # for each parameter.
 _MARGIN = 10
@@ -100,11 +100,14 @@ def has_empty_mode(target: Target, exact: Embedding, clouds: Params, num_clouds:
     pair = jnp.stack([occupied, _NUM_OCCUPIED + heights[_NUM_OCCUPIED:].argmax()])
     change = jnp.diff(exact.outputs(jax.tree.map(lambda leaf: leaf[pair], modes)), axis=1)[:, 0]
 
-    # The particle also changes the predictions, so a mode of mass below 1/h stays empty.
+    # The particle also changes the predictions. Where that outweighs its gain, only a part of the
+    # move is made, as by a smaller output weight.
     width = jax.tree.leaves(clouds)[0].shape[1]
     curvatures = weights * target.loss.curvature(predictions.mean(axis=0), target.labels)
     repulsion = matmul(jnp.maximum(curvatures, 0), change**2) / (2 * width)
-    gains = jnp.diff(log_prior[pair]) - matmul(slopes, change) - repulsion
+    gains = jnp.diff(log_prior[pair]) - matmul(slopes, change)
+    part = jnp.clip(gains[:half].mean() / (2 * repulsion + 1e-30), 0, 1)
+    gains = part * gains - part**2 * repulsion
     noise = gains.std(ddof=1) / jnp.sqrt(num_clouds / 2)
     size = sum(leaf[0].size for leaf in jax.tree.leaves(modes))
     return gains[half:].mean() > _MARGIN + size + 4 * noise

@@ -20,6 +20,7 @@ _SHORTEST = 1e-9
 _LINEAR_ACCURACY = 1e-3
 # The reported error is this many standard errors of the mean of the independent rules.
 _STANDARD_ERRORS = 2.5
+_LIGHT_FRINGE = 0.01
 # Node embeddings are rounded to float32.
 _ROUNDING = 1e-7
 
@@ -149,8 +150,10 @@ class Dual(NamedTuple):
         work = (shifts * state.coefficients).sum(axis=-1)
         # Near the prior, what the fringe lacks cancels between the measure and the prior.
         lost = shares[0] * numpy.minimum(abs(masses.kl), 1)
+        # A fringe that holds much of the mass cuts through a peak, and the rest may lie beyond it.
+        beyond = largest[0] * (1 + shares[0] / _LIGHT_FRINGE)
         return Errors(
-            error(largest[0], largest[1:-1], largest[-1]) + _ROUNDING * prediction_scale(state),
+            error(beyond, largest[1:-1], largest[-1]) + _ROUNDING * prediction_scale(state),
             error(lost, excess) / self.alpha,
             error(work[0] - lost, work[1:-1] - excess, work[-1]),
         )

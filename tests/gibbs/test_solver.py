@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
+from verdicts import paths
 
 import mfgnn as mf
 from mfgnn.embedding.embed import in_batches
@@ -286,3 +287,13 @@ def test_bad_input_is_refused_by_name():
     with pytest.raises(ValueError, match="tuned Exact"):
         jax.jit(solve)(problem)
     assert not jax.config.jax_enable_x64
+
+
+def test_a_rule_whose_fringe_cuts_through_the_peak_is_refined():
+    """The measure is one peak 42 standard deviations out, and moves as the rule follows it."""
+    generator = np.random.default_rng(1032)
+    generator.uniform(size=2)
+    problem = mf.Problem(paths(generator, 0.010751844857274996, 2), mf.GCN(), 49470.92328258936)
+    coarse = mf.solve_gibbs(problem, tolerance=1e-3, max_points=2**17, progress=False)
+    # From a Langevin run whose error is 2e-5.
+    assert coarse.converged and abs(coarse.predictions[4] - 0.2302) < coarse.error + 1e-4
