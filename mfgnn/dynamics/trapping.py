@@ -133,7 +133,7 @@ def _ascend(target: Target, cotangent: jax.Array, starts: Params) -> Params:
     flat, unflatten = ravel_pytree(starts)
     low, high = target.walls or (-jnp.inf, jnp.inf)
 
-    def step(carry: tuple[jax.Array, ...], _: None) -> tuple[tuple[jax.Array, ...], None]:
+    def step(carry: tuple, _: None) -> tuple[tuple, None]:
         flat, sizes, previous = carry
         score = jax.grad(lambda at: target.prior.log_density(at).sum())(flat)
         pull = ravel_pytree(target.embedding.pullback(unflatten(flat), cotangent))[0]

@@ -21,7 +21,7 @@ def plot_history(run: Run, *, ax: Axes | None = None) -> Axes:
     ax, history = axes_or_new(ax), run.history
     for risk in np.atleast_2d(history.risk)[:_MOST_LINES]:
         ax.plot(history.time, risk, linewidth=1.1)
-    end = np.interp(history.step[0] + run.burn_in, history.step, history.time)
+    end = float(np.interp(history.step[0] + run.burn_in, history.step, history.time))
     ax.axvspan(history.time[0], end, color=GREY, alpha=0.12, linewidth=0, label="burn-in")
     ax.set(xlabel="time τ", ylabel="training risk of the cloud")
     ax.legend(frameon=False, loc="upper right")
