@@ -27,12 +27,13 @@ def choose(what: str, name: Any, options: Iterable[str]) -> str:
     raise InputError(f"Unknown {what} {name!r}. {hint}Choose from {', '.join(options)}.")
 
 
-def positive(what: str, value: Any) -> float:
-    """``value`` as a float, if it is positive and float32 holds its square and inverse square."""
-    if not SMALLEST <= (number := positive_finite(what, value)) <= LARGEST:
+def positive(what: str, value: Any, *, squared: bool = False) -> float:
+    """``value`` as a positive float, if float32 holds it (or its square) and the inverse."""
+    smallest, largest = (SMALLEST, LARGEST) if squared else (SMALLEST**2, LARGEST**2)
+    if not smallest <= (number := positive_finite(what, value)) <= largest:
         raise InputError(
-            f"{what} must lie between {SMALLEST:.2g} and {LARGEST:.2g}, not {number:g}: "
-            "beyond these its square or its inverse square overflows in float32."
+            f"{what} must lie between {smallest:.2g} and {largest:.2g}, not {number:g}: "
+            "beyond these it overflows in float32 arithmetic."
         )
     return number
 

@@ -98,7 +98,7 @@ class ProblemOptions(DataOptions):
     def problem(self, data: "mf.GraphDataset") -> "mf.Problem":
         bound: Any = None if self.output_bound.lower() == "none" else _number(self.output_bound)
         model = self.network(readout=self.readout, output_bound=bound, activation=self.activation)
-        scale = positive("--prior-scale", self.prior_scale)
+        scale = positive("--prior-scale", self.prior_scale, squared=True)
         is_box = choose("prior", self.prior, ("gaussian", "uniform")) == "uniform"
         prior = mf.Uniform(-scale, scale) if is_box else mf.Gaussian(scale)
         return mf.Problem(data, model, self.alpha, prior=prior, loss=self.loss)

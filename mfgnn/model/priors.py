@@ -41,7 +41,7 @@ class Gaussian(Prior):
     std: float = 1.0
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "std", positive("std", self.std))
+        object.__setattr__(self, "std", positive("std", self.std, squared=True))
 
     def log_density(self, values: jax.Array) -> jax.Array:
         return -0.5 * (values / self.std) ** 2 - math.log(self.std * math.sqrt(2 * math.pi))
@@ -73,7 +73,7 @@ class Uniform(Prior):
                 f"The walls of a box must lie within ±{LARGEST:.2g}, not at {low:g} and {high:g}: "
                 "beyond that their squares overflow in float32."
             )
-        positive("The width of a box", high - low)
+        positive("The width of a box", high - low, squared=True)
         if np.float32(low) == np.float32(high):
             raise InputError(f"The walls {low} and {high} are equal in float32. Widen the box.")
         object.__setattr__(self, "low", low)

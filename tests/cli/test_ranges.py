@@ -20,8 +20,9 @@ USES = {
 
 
 @pytest.mark.parametrize("name", USES)
-def test_a_number_whose_square_or_inverse_square_overflows_is_refused(small, name):
-    for value in (1e20, 1e200, 10**400, 1e-20, 1e-200):
+def test_a_number_that_overflows_is_refused(small, name):
+    squared = (1e20, 1e-20) if name in ("std", "box") else ()
+    for value in (*squared, 1e39, 1e200, 10**400, 1e-39, 1e-200):
         with pytest.raises(InputError, match=name):
             USES[name](small, value)
 

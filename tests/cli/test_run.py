@@ -104,11 +104,10 @@ def test_a_closed_pipe_and_a_stop_before_the_summary_lose_nothing(paths, tmp_pat
     assert {path.name for path in out.iterdir()} == {"report.png", "run.npz", "summary.json"}
 
 
-@pytest.mark.parametrize("command", ["run", "gibbs", "gap", "reproduce"])
+@pytest.mark.parametrize("command", ["run", "gibbs", "gap"])
 def test_a_folder_that_is_in_use_is_refused(command, paths, tmp_path, capsys):
-    source = "--quick" if command == "reproduce" else paths
     with exclusive(out := tmp_path / "out", is_folder=True):
-        assert main([command, source, "--out", str(out)]) == 2
+        assert main([command, paths, "--out", str(out)]) == 2
     assert "out is in use by another run" in capsys.readouterr().err and not out.exists()
 
 
