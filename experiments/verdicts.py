@@ -107,8 +107,9 @@ def draw(groups: dict[str, xarray.Dataset]) -> Any:
     span = np.array([reported.min() / 2, reported.max() * 2])
     errors.loglog(span, span, color=GREY, linewidth=1, label="equal")
     errors.loglog(span, ERRORS * span, "--", color=GREY, linewidth=1, label=f"{ERRORS} times")
-    errors.loglog(reported, true, label="converged runs", **series(0) | {"linestyle": ""})
+    errors.loglog(reported, true, **series(0) | {"linestyle": ""})
     errors.set(xlabel="run.error", ylabel="rms distance from the exact predictions")
+    errors.set_title("Converged runs", fontsize=10)
     errors.legend(frameon=False)
     return figure
 

@@ -27,6 +27,8 @@ from mfgnn.measure.problem import Problem
 from mfgnn.model.neuron import Params
 from mfgnn.storage.settings import describe
 
+# No run can stop before this step, so earlier checks do not measure it.
+_FIRST_AUTOCORRELATION = 200
 _has_empty_mode = jax.jit(has_empty_mode)
 
 
@@ -132,7 +134,8 @@ class Simulation:
 
     def autocorrelation(self) -> float:
         """The slowest autocorrelation of the particles after the burn-in."""
-        if len(self.average.clouds.values) < 2:
+        too_early = self.step < min(_FIRST_AUTOCORRELATION, self.settings.limit)
+        if too_early or len(self.average.clouds.values) < 2:
             return math.nan
         return float(chunks.autocorrelation(self.kernel.forces, *self.average.lagged_particles()))
 
