@@ -72,7 +72,11 @@ class Langevin(Learner):
     def __post_init__(self) -> None:
         check_integrator(self.integrator)
         object.__setattr__(self, "num_particles", count("num_particles", self.num_particles))
-        checks = {"num_steps": count, "step_size": positive, "skeleton_tolerance": positive_finite}
+        checks: dict[str, Any] = {
+            "num_steps": count,
+            "step_size": positive,
+            "skeleton_tolerance": positive_finite,
+        }
         for name, check in checks.items():
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, check(name, getattr(self, name)))
