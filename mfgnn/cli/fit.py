@@ -35,6 +35,8 @@ class Fit(TestSetOptions):
     """Give the neurons no bias."""
     input_scale: float | None = None  # type: ignore[assignment]
     """The factor on the node embeddings; by default chosen."""
+    degree_bins: int | None = None  # type: ignore[assignment]
+    """Add this many one-hot feature columns for a node's degree; by default chosen."""
     readout: str | None = None  # type: ignore[assignment]
     """How the outputs of a graph's nodes are pooled: mean or sum; by default chosen."""
     output_bound: str = "none"
@@ -55,6 +57,8 @@ class Fit(TestSetOptions):
     """Cross-validate the whole procedure in this many folds, and then fit all the graphs."""
     tolerance: float = 0.05
     """The error that the solver may leave in a prediction, relative to the largest."""
+    max_points: int | None = None
+    """The most neurons in the fitted model. More, or a larger tolerance, allow a closer fit."""
     devices: int | None = None
     """How many CPU devices to use; by default one for each core."""
 
@@ -100,6 +104,7 @@ class Fit(TestSetOptions):
                 network=self.model,
                 alpha=self.alpha,
                 tolerance=self.tolerance,
+                max_points=self.max_points,
                 mesh=mesh,
                 progress=not self.quiet,
                 **self.network_arguments() | {"bias": not self.no_bias},

@@ -54,6 +54,8 @@ class DataOptions(CommonOptions):
     """Give each neuron a bias."""
     input_scale: float = 1.0
     """The factor on the node embeddings."""
+    degree_bins: int = 0
+    """Add this many one-hot feature columns for a node's degree: 0, 1, and so on."""
 
     def load(self) -> "mf.GraphDataset":
         return mf.load(
@@ -70,8 +72,9 @@ class DataOptions(CommonOptions):
     def network_arguments(self) -> dict[str, Any]:
         """Those that the flags give."""
         hops = _parse_numbers("--hops", self.hops) or None
-        given = {"filter": self.filter, "hops": hops, "input_scale": self.input_scale}
-        return {"bias": self.bias} | {k: value for k, value in given.items() if value is not None}
+        names = ("filter", "bias", "input_scale", "degree_bins")
+        given = {name: getattr(self, name) for name in names} | {"hops": hops}
+        return {name: value for name, value in given.items() if value is not None}
 
     def network(self) -> "mf.GCN | mf.MPGNN":
         from mfgnn.model.networks import NETWORKS

@@ -84,6 +84,8 @@ def gather(tree: Any, mesh: Mesh | None) -> Any:
     """Gives every device a whole copy, so that every host can read it."""
     if mesh is None:
         return tree
+    # Without the barrier, the compiler may gather the large operand of a product, not its result.
+    tree = jax.lax.optimization_barrier(tree)
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, WHOLE))
 
 

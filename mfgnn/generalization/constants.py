@@ -118,7 +118,7 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
         |u·z| ≤ w√k·g·B_f  (GCN),    |u·z| ≤ w√k·(B_f + min(√k, g·B_f))  (MPGNN)
 
     for k features, and M_φ follows from that. Each hop j adds such a term with gʲ for g, a bias
-    adds w, and the input scale multiplies the sum.
+    adds w, and the input scale multiplies the sum. Degree bins count in k, and add 1 to B_f².
 
     Args:
         problem: The model, prior, loss and graphs.
@@ -254,9 +254,10 @@ def _output_limit_in_box(
     model: Network, data: GraphDataset, walls: tuple[Any, Any], row_sum: float, form: str
 ) -> Callable[[int], float]:
     """`Network.output_limit` between the walls, through the limit on |u·z| in `constants`."""
-    size, feature_norm = data.num_features, _feature_norm(data)
+    size = data.num_features + model.degree_bins
+    feature_norm = math.hypot(_feature_norm(data), bool(model.degree_bins))
     farther = np.maximum(*np.abs(np.asarray(walls, float)))
-    hidden, raw = split(np.broadcast_to(farther, model.dimension(size) + 1))
+    hidden, raw = split(np.broadcast_to(farther, model.dimension(data.num_features) + 1))
     norms = [row_sum**hop * feature_norm for hop in model.hops]
     if isinstance(model, MPGNN):
         norms = [feature_norm, *(min(math.sqrt(size), norm) for norm in norms)]

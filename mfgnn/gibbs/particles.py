@@ -120,8 +120,8 @@ class ParticleSolver:
         self.problem, self.generator = problem, generator
         self.tolerance = positive_finite("tolerance", tolerance)
         self.max_moves = count("max_moves", max_moves)
-        stored = max(min(MAX_STORED // len(problem.labels), _MAX_POINTS), 4 * _PARTICLES)
-        self.max_points = optional(count)("max_points", max_points) or stored
+        max_points = optional(count)("max_points", max_points)
+        self.max_points = max_points or default_max_points(len(problem.labels))
         self._chooses_width, devices = num_particles is None, mesh.size if mesh else 1
         if num_particles is None:
             num_particles = max(min(_PARTICLES, self.max_points // _MIN_CLOUDS), _MIN_PARTICLES)
@@ -217,7 +217,8 @@ class ParticleSolver:
             stagnates = sampler.has_moved and last is not None and pool.noise > 0.9 * last.noise
             if not excess > 1 or clouds == limit or stagnates:
                 return pool
-            clouds, last = min(math.ceil(clouds * np.clip(1.1 * excess**2, 2, 8)), limit), pool
+            clouds, last = math.ceil(clouds * np.clip(1.1 * excess**2, 2, 8)), pool
+            clouds = limit if 1.5 * clouds > limit else clouds
 
     def _with_errors(self, sampler: Sampler, sample: Weighted) -> _Estimate:
         predictions, log_normaliser = self.reweighter.deviations(sample)
@@ -301,6 +302,11 @@ class ParticleSolver:
             loss=loss_name(problem.loss),
         )
         return solution, outcome
+
+
+def default_max_points(num_examples: int) -> int:
+    """As many particles as can have their features stored."""
+    return max(min(MAX_STORED // num_examples, _MAX_POINTS), 4 * _PARTICLES)
 
 
 def _values(sample: Weighted) -> _Check:

@@ -30,7 +30,7 @@ from mfgnn.model.activations import (
 from mfgnn.model.filters import FILTERS, Filter, checked_filter, filter_matrix, propagate
 
 READOUTS = ("mean", "sum")
-MAX_HOPS = 64
+MAX_HOPS, MAX_DEGREE_BINS = 64, 1024
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,7 @@ class Network(abc.ABC):
     intercept: float = 0.0
     input_scale: float = 1.0
     output_scale: float = 1.0
+    degree_bins: int = 0
 
     def __post_init__(self) -> None:
         assign = functools.partial(object.__setattr__, self)
@@ -63,6 +64,9 @@ class Network(abc.ABC):
         assign("intercept", intercept)
         for name in ("input_scale", "output_scale"):
             assign(name, positive(name, getattr(self, name), squared=True))
+        assign("degree_bins", count("degree_bins", self.degree_bins, least=0))
+        if self.degree_bins > MAX_DEGREE_BINS:
+            raise InputError(f"degree_bins can be at most {MAX_DEGREE_BINS:,}.")
 
     @abc.abstractmethod
     def dimension(self, num_features: int) -> int:
@@ -79,8 +83,13 @@ class Network(abc.ABC):
     def _blocks(self, features: Any, powers: Callable[[Any], list[Any]], numpy: Any) -> list[Any]:
         """The columns of z that come from the features. ``powers`` gives Gᵏ·x for each hop k."""
 
-    def _embed(self, features: Any, multiply: Callable[[Any], Any], numpy: Any) -> Any:
-        """z from the features, where ``multiply`` multiplies by the filter."""
+    def _embed(self, features: Any, receivers: Any, multiply: Callable[[Any], Any]) -> Any:
+        """z from the features and the edges, where ``multiply`` multiplies by the filter."""
+        numpy = namespace(features)
+        if self.degree_bins:
+            length = {"minlength" if numpy is np else "length": len(features)}
+            bins = numpy.minimum(numpy.bincount(receivers, **length), self.degree_bins - 1)
+            features = numpy.hstack([features, bins[:, None] == numpy.arange(self.degree_bins)])
 
         def powers(values: Any) -> list[Any]:
             found = {}
@@ -107,7 +116,9 @@ class Network(abc.ABC):
             A float64 array of nodes × dimension.
         """
         matrix = filter_matrix(filter_of(self), graphs)
-        return self._embed(np.asarray(graphs.nodes, np.float64), matrix.__matmul__, np)
+        return self._embed(
+            np.asarray(graphs.nodes, np.float64), graphs.receivers, matrix.__matmul__
+        )
 
     def activate(self, inputs: jax.Array) -> jax.Array:
         """Applies the activation φ.
@@ -160,7 +171,7 @@ class Network(abc.ABC):
         """
         hidden, output = split(params)
         multiply = functools.partial(propagate, filter_of(self), graphs)
-        embedded = self._embed(jnp.asarray(graphs.nodes), multiply, jnp)
+        embedded = self._embed(jnp.asarray(graphs.nodes), graphs.receivers, multiply)
         activations = self.activate(jnp.sum(embedded * hidden, axis=1))
         sizes = jnp.asarray(graphs.n_node)
         owner = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=len(activations))
@@ -195,6 +206,8 @@ class GCN(Network):
             the number of nodes in a graph suits.
         input_scale: s.
         output_scale: γ.
+        degree_bins: The number of one-hot columns for a node's degree that F gains. They stand for
+            the degrees 0, 1, …, and the last also for all larger ones.
 
     Examples:
         >>> model = mf.GCN(filter="rw", readout="sum")
@@ -214,7 +227,7 @@ class GCN(Network):
     filter: str | Filter = "sym"
 
     def dimension(self, num_features: int) -> int:
-        return len(self.hops) * num_features + self.bias
+        return len(self.hops) * (num_features + self.degree_bins) + self.bias
 
     def _blocks(self, features: Any, powers: Callable[[Any], list[Any]], numpy: Any) -> list[Any]:
         return powers(features)
@@ -239,6 +252,7 @@ class MPGNN(Network):
         intercept: c, as in `GCN`.
         input_scale: s.
         output_scale: γ, as in `GCN`.
+        degree_bins: One-hot columns for a node's degree, as in `GCN`.
 
     References:
         Aminian, He, Reinert, Szpruch and Cohen, "Generalization error of graph neural networks in
@@ -248,7 +262,7 @@ class MPGNN(Network):
     filter: str | Filter = "laplacian"
 
     def dimension(self, num_features: int) -> int:
-        return (1 + len(self.hops)) * num_features + self.bias
+        return (1 + len(self.hops)) * (num_features + self.degree_bins) + self.bias
 
     def _blocks(self, features: Any, powers: Callable[[Any], list[Any]], numpy: Any) -> list[Any]:
         return [features, *map(numpy.tanh, powers(numpy.tanh(features)))]

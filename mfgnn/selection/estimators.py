@@ -19,7 +19,7 @@ except ImportError:
     BaseEstimator, ClassifierMixin, RegressorMixin = (type(name, (), {}) for name in "ECR")
     check_is_fitted = None
 
-_SEARCHED = ("hops", "filter", "readout", "input_scale", "output_scale", "intercept")
+_SEARCHED = ("hops", "filter", "readout", "input_scale", "output_scale", "intercept", "degree_bins")
 
 
 class _GibbsEstimator:
@@ -33,6 +33,7 @@ class _GibbsEstimator:
         input_scale: float | None = None,
         output_scale: float | None = None,
         intercept: float | None = None,
+        degree_bins: int | None = None,
         network: Any = "gcn",
         activation: Any = "tanh",
         tolerance: float = 0.05,
@@ -48,7 +49,7 @@ class _GibbsEstimator:
         self.alpha, self.hops, self.filter, self.readout = alpha, hops, filter, readout
         self.input_scale, self.output_scale, self.intercept = input_scale, output_scale, intercept
         self.network, self.activation, self.tolerance = network, activation, tolerance
-        self.features, self.node_labels = features, node_labels
+        self.degree_bins, self.features, self.node_labels = degree_bins, features, node_labels
         self.random_state, self.progress = random_state, progress
 
     def fit(self, X: Any, y: Any = None) -> Self:
@@ -127,7 +128,7 @@ class _GibbsEstimator:
 class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
     """A classifier of graphs into two classes, for scikit-learn. It needs ``mfgnn[sklearn]``.
 
-    `fit` calls `select_model`, which chooses each of the first seven arguments that is None.
+    `fit` calls `select_model`, which chooses each of the first eight arguments that is None.
 
     Args:
         alpha: The inverse temperature α.
@@ -137,6 +138,7 @@ class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
         input_scale: As in `GCN`.
         output_scale: As in `GCN`.
         intercept: As in `GCN`.
+        degree_bins: As in `GCN`.
         network: ``"gcn"`` or ``"mpgnn"``.
         activation: As in `GCN`.
         tolerance: As for `select_model`.
@@ -211,7 +213,7 @@ class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
 class GibbsRegressor(_GibbsEstimator, RegressorMixin, BaseEstimator):
     """A regressor of one real target on graphs, for scikit-learn. It needs ``mfgnn[sklearn]``.
 
-    `fit` calls `select_model`, which chooses each of the first seven arguments that is None.
+    `fit` calls `select_model`, which chooses each of the first eight arguments that is None.
 
     Args:
         alpha: The inverse temperature α.
@@ -221,6 +223,7 @@ class GibbsRegressor(_GibbsEstimator, RegressorMixin, BaseEstimator):
         input_scale: As in `GCN`.
         output_scale: As in `GCN`.
         intercept: As in `GCN`.
+        degree_bins: As in `GCN`.
         network: ``"gcn"`` or ``"mpgnn"``.
         activation: As in `GCN`.
         tolerance: As for `select_model`.

@@ -56,6 +56,9 @@ class LazyFit(NamedTuple):
     """γ²·KL(m‖π)."""
     unit_dual_variables: np.ndarray
     """γ²·θ."""
+    noise: float
+    """√N times the standard error of the worst prediction from N neurons, relative to the largest
+    prediction if that is above 1."""
 
 
 class LazyLimit:
@@ -92,12 +95,21 @@ class LazyLimit:
         self._curvature = float(self._risk(np.zeros(len(labels)))[2].max()) or 1 / len(labels)
         self._weights = np.zeros(len(kept))
 
-    def path(self) -> Iterator[LazyFit]:
-        """Fits of growing stiffness, from one parameter to past the least leave-one-out risk."""
+    def path(self, max_noise: float = math.inf) -> Iterator[LazyFit]:
+        """Fits of growing stiffness, from one parameter to past the least leave-one-out risk.
+
+        It ends earlier at the stiffness where the noise reaches ``max_noise``.
+        """
         stiffness = 10 ** (math.ceil(-2 * math.log10(self._curvature * self._variances[0])) / 2)
-        best, worse = math.inf, 0
+        best, worse, last = math.inf, 0, None
         for _ in range(_MAX_PATH_LENGTH):
-            yield (fit := self.fit(stiffness))
+            fit = self.fit(stiffness)
+            if last is not None and fit.noise > max_noise:
+                if last.noise < max_noise and not worse:
+                    share = math.log(max_noise / last.noise) / math.log(fit.noise / last.noise)
+                    yield self.fit(last.stiffness * _PATH_RATIO**share)._replace(noise=max_noise)
+                return
+            yield (last := fit)
             # The risk can stay level until the weaker components enter.
             is_early = fit.num_parameters < min(8, len(self._variances) / 2, self._size / 8)
             best, worse = min(best, fit.risk), 0 if fit.risk < best or is_early else worse + 1
@@ -138,10 +150,17 @@ class LazyLimit:
         shifts, leverages = leave_one_out_shifts(
             diagonal, on_slopes, size * slopes, size * curvatures, size
         )
-        predictions = factor @ weights + shifts
-        risk = float(self._risk(predictions)[0])
-        figures = float(leverages.sum()), float(weights @ weights / 2), -stiffness * slopes
-        return LazyFit(stiffness, risk, predictions, *figures)
+        fitted, num_parameters = factor @ weights, float(leverages.sum())
+        risk = float(self._risk(fitted + shifts)[0])
+
+        # One neuron with the features h adds M·h·(h·γ²θ) to f, where M = (I + α·γ²·K·diag ℓ'')⁻¹.
+        # The two factors are taken as independent. Fitted neurons understate the variance of each.
+        damped = scipy.linalg.solve_triangular(root, whitened, lower=True, trans="T") / stiffness
+        variances = np.square(damped).sum(axis=0) + np.square(self._factor[:, rank:]).sum(axis=1)
+        noise = math.sqrt(variances.max() * (weights @ weights))
+        noise /= max(1 - num_parameters / self._num_neurons, 0.1) * max(np.abs(fitted).max(), 1)
+        figures = num_parameters, float(weights @ weights / 2), -stiffness * slopes, noise
+        return LazyFit(stiffness, risk, fitted + shifts, *figures)
 
 
 def lazy_output_scale(factors: Factors, prior: Prior, fit: LazyFit, seed: int) -> float:

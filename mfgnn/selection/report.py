@@ -150,9 +150,11 @@ class FitReport:
         rows = score_rows(*columns.values())
         if self._is_regression:
             rows.append(("rms error", *(f"{self._rmse(each):.4g}" for each in columns.values())))
-        outcome = "converged" if solution.converged else f"did NOT converge ({solution.status})"
+        outcome = (
+            "Solver:" if solution.converged else f"The solver did NOT converge ({solution.status})."
+        )
         notes = [
-            f"The solver {outcome}. {with_flags(solution.message)}",
+            f"{outcome} {with_flags(solution.message)}",
             "leave-one-out: by linear response. It chose the model, so it is a little optimistic.",
             *accuracy_notes(self.leave_one_out, _UNINFORMATIVE),
         ]
@@ -166,10 +168,11 @@ class FitReport:
 
         figure, (paths, margins) = new_figure(1, 2, panel_size=(5.4, 4.2))
         (chosen, *_), screened = candidates_of(self.selection)
-        for index, (model, path) in enumerate(screened[:_NUM_DRAWN]):
+        for index, (model, path, *_) in enumerate(screened[:_NUM_DRAWN]):
             hops = " ".join(map(str, model.hops))
             label = f"filter {model.filter}, hops {hops}, {model.readout} readout"
             label += f", input scale {model.input_scale:g}"
+            label += f", {model.degree_bins} degree bins" * bool(model.degree_bins)
             stiffness, risks = [fit.stiffness for fit in path], [fit.risk for fit in path]
             paths.semilogx(stiffness, risks, label=plain(label), **series(index))
         style: Any = {"color": "black", "markersize": 12, "label": "chosen model, solved in full"}

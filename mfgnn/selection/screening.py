@@ -1,18 +1,22 @@
-"""Searches the hops, filter, readout and input scale of a network, in the lazy limit.
+"""Searches the hops, filter, readout, degree bins and input scale of a network, in the lazy limit.
 
 Every structure is fitted at one input scale. The best few then have that scale doubled or halved
-for as long as it helps, and the best of all are fitted again with more neurons.
+for as long as it helps, and the best of all are fitted again with more neurons. A fit is only as
+stiff as the particle solver can resolve.
 """
 
 import dataclasses
 import functools
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mfgnn.embedding.embed import host_factors
 from mfgnn.embedding.factors import Factors
+from mfgnn.gibbs.newton import STANDARD_ERRORS
+from mfgnn.gibbs.particles import default_max_points
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.model.losses import Loss
 from mfgnn.model.networks import Network
@@ -29,6 +33,12 @@ STRUCTURES = {
 _FIRST_NORM, _MAX_DOUBLINGS = 2.0, 4
 _NUM_RESCALED, _NUM_FINALISTS = 3, 2
 _NUM_NEURONS, _FINAL_NEURONS = 1024, 2048
+_MAX_DEGREE_BINS = 32
+# By default a full solve pools as many particles as this many multiplications can evaluate, within
+# these limits.
+_MAX_WORK, _MIN_POINTS, _MAX_POINTS = 2**38, 2**14, 2**17
+# The solver's error is up to this many times the estimate from the lazy limit.
+_NOISE_MARGIN = 2.0
 
 
 class Screened(NamedTuple):
@@ -36,6 +46,10 @@ class Screened(NamedTuple):
 
     model: Network
     path: tuple[LazyFit, ...]
+    max_points: int
+    """The particles that a full solve may pool."""
+    is_limited: bool
+    """Whether the risk was still falling at the stiffness which that many can resolve."""
 
     @property
     def best(self) -> LazyFit:
@@ -51,6 +65,9 @@ class Screening:
         template: A network whose other options every candidate shares.
         fixed: The names of those of its options that are not searched.
         stiffness: α·γ², if it is not searched.
+        tolerance: That of the full solve.
+        max_points: Its limit on the particles, if the user gave one.
+        num_graphs: The size of its training set, of which ``data`` may be a sample.
     """
 
     data: GraphDataset
@@ -59,6 +76,9 @@ class Screening:
     prior: Prior
     loss: Loss
     stiffness: float | None
+    tolerance: float
+    max_points: int | None
+    num_graphs: int
     seed: int
 
     def run(self, bar: Progress) -> list[Screened]:
@@ -76,8 +96,10 @@ class Screening:
         def ranked() -> list[Network]:
             return sorted(found, key=risk)
 
-        for model in self._structures():
-            screen(model)
+        for changes in self._structures():
+            screen(self._scaled(self.template, **changes))
+        if "degree_bins" not in self.fixed and not (best := ranked()[0]).degree_bins:
+            screen(self._scaled(best, degree_bins=self._degree_bins))
         for model in [] if "input_scale" in self.fixed else ranked()[:_NUM_RESCALED]:
             for factor in (2, 1 / 2):
                 best = model
@@ -95,21 +117,30 @@ class Screening:
             screen(model, _FINAL_NEURONS)
         return [found[model] for model in (*sorted(finalists, key=risk), *others)]
 
-    def _structures(self) -> list[Network]:
-        free = {name: values for name, values in STRUCTURES.items() if name not in self.fixed}
-        models = []
-        for values in itertools.product(*free.values()):
-            changes: dict[str, Any] = dict(zip(free, values, strict=True))
-            model = dataclasses.replace(self.template, **changes)
-            if "intercept" not in self.fixed:
-                changes["intercept"] = self._intercept(model)
-            if "input_scale" not in self.fixed:
-                factors = self._unscaled(model.filter, model.hops)
-                squares = factors.pooling.sum(axis=0) @ np.square(factors.types, dtype=float).sum(1)
-                norm = np.sqrt(squares / self.data.num_nodes) or 1.0
-                changes["input_scale"] = rounded(_FIRST_NORM / norm)
-            models.append(dataclasses.replace(model, **changes))
-        return models
+    def _structures(self) -> list[dict[str, Any]]:
+        # Graphs without features of their own have little but their degrees.
+        bins = 0 if self.data.schema.max_degree is None else self._degree_bins
+        options: dict[str, Any] = STRUCTURES | {"degree_bins": (bins,)}
+        free = {name: values for name, values in options.items() if name not in self.fixed}
+        return [dict(zip(free, each, strict=True)) for each in itertools.product(*free.values())]
+
+    @property
+    def _degree_bins(self) -> int:
+        degrees = np.bincount(self.data.graphs.receivers, minlength=1)
+        return min(int(degrees.max()) + 1, _MAX_DEGREE_BINS)
+
+    def _scaled(self, model: Network, **changes: Any) -> Network:
+        """The network with these changes, and with a first input scale and intercept."""
+        model, scales = dataclasses.replace(model, **changes), dict[str, Any]()
+        if "intercept" not in self.fixed:
+            scales["intercept"] = self._intercept(model)
+        if "input_scale" not in self.fixed:
+            factors = self._unscaled(model.filter, model.hops, model.degree_bins)
+            squares = factors.pooling.sum(axis=0) @ np.square(factors.types, dtype=float).sum(1)
+            scales["input_scale"] = rounded(
+                _FIRST_NORM / (np.sqrt(squares / self.data.num_nodes) or 1)
+            )
+        return dataclasses.replace(model, **scales)
 
     def _intercept(self, model: Network) -> float:
         """The size of a pooled activation; more if the targets' mean is far above their spread."""
@@ -124,7 +155,7 @@ class Screening:
         return lazy_output_scale(factors, self.prior, candidate.best, self.seed)
 
     def _factors(self, model: Network) -> Factors:
-        factors = self._unscaled(model.filter, model.hops)
+        factors = self._unscaled(model.filter, model.hops, model.degree_bins)
         pooling = factors.pooling
         if model.readout == "mean":
             pooling = pooling / self.data.graphs.n_node[:, None]
@@ -133,22 +164,25 @@ class Screening:
     def _screen(self, model: Network, num_neurons: int) -> Screened:
         factors = self._factors(model)
         limit = LazyLimit(factors, self.prior, self.loss, self.data.labels, num_neurons, self.seed)
-        path = limit.path() if self.stiffness is None else [limit.fit(self.stiffness)]
-        return Screened(model, tuple(path))
+        size = np.clip(
+            _MAX_WORK // (factors.types.size + 32 * len(factors.types)), _MIN_POINTS, _MAX_POINTS
+        )
+        max_points = self.max_points or min(int(size), default_max_points(self.num_graphs))
+        max_noise = self.tolerance * math.sqrt(max_points) / (STANDARD_ERRORS * _NOISE_MARGIN)
+        if self.stiffness is not None:
+            return Screened(model, (limit.fit(self.stiffness),), max_points, is_limited=False)
+        screened = Screened(model, tuple(limit.path(max_noise)), max_points, is_limited=False)
+        return screened._replace(is_limited=bool(screened.best.noise >= max_noise))
 
     @functools.cached_property
     def _unscaled(self) -> Any:
-        """The factors of a filter and hops, with the sum readout and scales of 1."""
+        """The factors of a filter, hops and degree bins, with the sum readout and scales of 1."""
 
         @functools.cache
-        def factors(graph_filter: Any, hops: tuple[int, ...]) -> Factors:
-            changes: Any = {
-                "filter": graph_filter,
-                "hops": hops,
-                "readout": "sum",
-                "input_scale": 1,
-            }
-            return host_factors(dataclasses.replace(self.template, **changes), self.data)
+        def factors(graph_filter: Any, hops: tuple[int, ...], bins: int) -> Factors:
+            changes: Any = {"filter": graph_filter, "hops": hops, "degree_bins": bins}
+            model = dataclasses.replace(self.template, readout="sum", input_scale=1, **changes)
+            return host_factors(model, self.data)
 
         return factors
 

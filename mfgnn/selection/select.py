@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from mfgnn.arguments import choose, optional, positive, random_key
+from mfgnn.arguments import choose, count, optional, positive, random_key
 from mfgnn.errors import InputError, warn
 from mfgnn.generalization.linear_response import LinearResponse, linear_response
 from mfgnn.gibbs.measure import GibbsMeasure, numpy_generator
@@ -33,7 +33,7 @@ _MAX_SCREENED = 8192
 # An output scale this many times below the lazy one is tried too, where the kernel and the data are
 # small: node types × (dimension + 16), and graphs.
 _RICH_RATIO, _MAX_RICH_COST, _MAX_RICH_GRAPHS = 4, 4e4, 2000
-_TOLERANCE, _MAX_MOVES, _MAX_POINTS = 0.05, 32, 2**15
+_TOLERANCE, _MAX_MOVES = 0.05, 32
 
 
 class Candidate(NamedTuple):
@@ -90,6 +90,7 @@ def select_model(
     network: type[Network] | str = GCN,
     alpha: float | None = None,
     tolerance: float = _TOLERANCE,
+    max_points: int | None = None,
     mesh: Mesh | None = None,
     progress: bool = True,
     **fixed: Any,
@@ -98,10 +99,11 @@ def select_model(
 
     The risk comes from the linear response, so no graph is held out and nothing is refitted.
 
-    1. About twenty choices of hops, filter, readout and input scale are screened in the lazy limit,
-       each along a path of the stiffness α·γ².
+    1. About twenty choices of hops, filter, readout, degree bins and input scale are screened in
+       the lazy limit, each along a path of the stiffness α·γ² as far as the solver can follow.
     2. The best is solved in full by particles: at a large γ, where the neurons stay near the prior,
        and on small data also at a smaller γ, where they begin to learn features.
+    3. If no solve converges, one more is made at a smaller α.
 
     Args:
         data: The training graphs, with two classes or one real target.
@@ -111,6 +113,8 @@ def select_model(
         network: `GCN` or `MPGNN`.
         alpha: α, if it is not to be chosen.
         tolerance: The error that the solver may leave in a prediction, relative to the largest.
+        max_points: The most particles in the fitted measure. By default 16,384 to 131,072, by the
+            size of the data. More, or a larger tolerance, admit stiffer models.
         mesh: Devices that share the particles.
         progress: Whether to show progress on stderr.
         **fixed: Arguments of the network that are not to be chosen, such as ``hops=(0, 1)``. Unless
@@ -146,16 +150,17 @@ def select_model(
     ratio = len(data) / len(sample)
     stiffness = alpha * scale**2 / ratio if alpha and scale else None
     seed = int(generator.integers(2**32))
-    screening = Screening(sample, template, frozenset(fixed), prior, base.loss, stiffness, seed)
+    # The solver's tolerance is absolute for predictions under 1.
+    tolerance = positive("tolerance", tolerance) * min(float(np.abs(base.labels).max()) or 1, 1)
+    limits = stiffness, tolerance, optional(count)("max_points", max_points), len(data)
+    screening = Screening(sample, template, frozenset(fixed), prior, base.loss, *limits, seed)
     with Progress("Screening models", enabled=progress) as bar:
         screened = screening.run(bar)
 
-    # The solver's tolerance is absolute for predictions under 1.
-    tolerance = positive("tolerance", tolerance) * min(float(np.abs(base.labels).max()) or 1, 1)
     options: Any = {
         "tolerance": tolerance,
         "max_moves": _MAX_MOVES,
-        "max_points": _MAX_POINTS,
+        "max_points": screened[0].max_points,
         "mesh": mesh,
         "key": key,
     }
@@ -163,6 +168,8 @@ def select_model(
         _solve(problem, progress=progress, **options)
         for problem in _finalists(base, screening, screened[0], ratio, alpha, scale)
     ]
+    if not (alpha or any(each.solution.converged for each in solved)):
+        solved.append(_solve(_less_stiff(solved[0], tolerance), progress=progress, **options))
     solved.sort(key=lambda each: (not each.solution.converged, each.candidate.risk))
     problem, solution, response, _ = solved[0]
     if not solution.converged:
@@ -175,7 +182,7 @@ def select_model(
         problem=problem,
         solution=solution,
         response=response,
-        table=_table(problem, candidates, response),
+        table=_table(problem, candidates, response, screened[0].is_limited and not alpha),
         _candidates=candidates,
         _screened=tuple(screened),
     )
@@ -225,6 +232,13 @@ def _finalists(
     return [lazy, at(rounded(lazy_scale / _RICH_RATIO))] if is_small else [lazy]
 
 
+def _less_stiff(failed: _Solved, tolerance: float) -> Problem:
+    """The problem at an α where the solver's error, which grows about as √α, is within reach."""
+    allowed = tolerance * max(np.abs(failed.solution.predictions).max(), 1)
+    factor = np.clip((allowed / failed.solution.error) ** 2 / 2, 0.1, 0.5)
+    return failed.problem.replace(alpha=rounded(factor * failed.problem.alpha))
+
+
 def _solve(problem: Problem, **options: Any) -> _Solved:
     # The table shows each status, and the caller warns about the solution that it keeps.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -251,14 +265,17 @@ def candidates_of(selection: Selection) -> tuple[tuple[Candidate, ...], tuple[Sc
     return selection._candidates, selection._screened
 
 
-def _table(problem: Problem, candidates: tuple[Candidate, ...], response: LinearResponse) -> Table:
-    header = ["filter", "hops", "readout", "input scale", "α·γ²", "γ", "parameters", "risk"]
+def _table(
+    problem: Problem, candidates: tuple[Candidate, ...], response: LinearResponse, is_limited: bool
+) -> Table:
+    header = ["filter", "hops", "readout", "degrees", "scale", "α·γ²", "γ", "parameters", "risk"]
     has_classes = problem.schema.classes is not None
     rows = [
         [
             str(model.filter),
             " ".join(map(str, model.hops)),
             model.readout,
+            model.degree_bins,
             model.input_scale,
             rounded(alpha * model.output_scale**2),
             "∞" if method == "lazy limit" else model.output_scale,
@@ -272,10 +289,16 @@ def _table(problem: Problem, candidates: tuple[Candidate, ...], response: Linear
     notes = [
         "The first row was chosen: the least risk among the models that were solved in full.",
         f"risk{' and accuracy' * has_classes}: leave-one-out estimates on the training set.",
+        "degrees: one-hot columns for the degree. scale: the input scale.",
         "α·γ²: how closely the data are fitted. γ: the output scale; the smaller, the further the "
         "neurons move. parameters: their effective number.",
         *filter(None, [response.warning]),
     ]
+    if is_limited:
+        notes.append(
+            "The risk still falls at the largest α·γ² that the solver can resolve. For a closer "
+            "fit, raise tolerance (--tolerance) or max_points (--max-points)."
+        )
     if flags := _flags(problem):
         notes.append(f"To repeat this model in any command: {flags}")
     return Table("Candidate models", [*header, *["accuracy"] * has_classes, "solve"], rows, notes)
@@ -299,6 +322,7 @@ def _flags(problem: Problem) -> str | None:
     }
     unless_default = {
         "model": (kind, "gcn"),
+        "degree_bins": (model.degree_bins, 0),
         "activation": (model.activation, "tanh"),
         "loss": (names[-1], "logistic"),
         "prior": (type(prior).__name__.lower(), "gaussian"),

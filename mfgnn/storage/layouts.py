@@ -26,6 +26,7 @@ _MODEL = (
         "output_bound": _NUMBER | None,
         "hops?": [int],
         "bias?": bool,
+        "degree_bins?": int,
     },
     {"name": str, "description": str},
 )
