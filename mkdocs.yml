@@ -61,6 +61,7 @@ nav:
       - guides/experiments.md
       - guides/extending.md
   - Findings:
+      - findings/learning.md
       - findings/convergence.md
       - findings/generalization.md
       - findings/bounds.md

@@ -12,6 +12,7 @@ import accuracy
 import force
 import growth
 import jax
+import learning
 import main_job
 import tyro
 from charts import draw
@@ -26,8 +27,14 @@ from mfgnn.storage.atomic import check_target, file_lock, write_text
 from mfgnn.storage.settings import library_versions, write_summary
 
 FORMAT_VERSION = 1
-SECTIONS = {"force": force, "job": main_job, "accuracy": accuracy, "growth": growth}
-Section = Literal["force", "job", "accuracy", "growth"]
+SECTIONS = {
+    "force": force,
+    "job": main_job,
+    "accuracy": accuracy,
+    "growth": growth,
+    "learning": learning,
+}
+Section = Literal["force", "job", "accuracy", "growth", "learning"]
 _DATA = os.environ.get("MFGNN_DATA")
 
 
@@ -35,7 +42,7 @@ _DATA = os.environ.get("MFGNN_DATA")
 class Options(CommonOptions):
     data: str = str(Path(_DATA, "tu", "PROTEINS")) if _DATA else "PROTEINS"
     """A path or a known name."""
-    only: tuple[Section, ...] = ("force", "job", "accuracy", "growth")
+    only: tuple[Section, ...] = ("force", "job", "accuracy", "growth", "learning")
     """The sections to measure. Those that --out already holds are kept."""
     quick: bool = False
     """Use tiny sizes, to see that the benchmarks work."""

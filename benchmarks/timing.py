@@ -1,15 +1,19 @@
 """Clocks, peak memory, and measurements in a fresh process."""
 
 import concurrent.futures
+import contextlib
+import io
+import json
 import multiprocessing
 import re
 import resource
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -47,3 +51,28 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a function where nothing is compiled yet, no device is fixed and no memory is used."""
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+class Command(NamedTuple):
+    """What one command of mfgnn cost, from start to exit, and its ``summary.json``."""
+
+    seconds: float
+    gigabytes: float
+    summary: dict[str, Any]
+
+
+def timed_command(*words: Any, out: str | None = None) -> Command:
+    """Runs it in a new process. Its files are kept only if ``out`` is given."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = [*map(str, words), "--quiet", "--out", out or folder]
+        seconds, gigabytes = timed(lambda: in_new_process(_run_command, arguments))
+        summary = json.loads(Path(out or folder, "summary.json").read_text())
+    return Command(seconds, gigabytes, summary)
+
+
+def _run_command(arguments: list[str]) -> float:
+    from mfgnn.cli.main import main
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        main(arguments)
+    return peak_gigabytes()

@@ -42,6 +42,10 @@ def random_problem(seed: int) -> tuple[mf.Problem, float]:
     return mf.Problem(data, model, alpha, loss=loss, prior=prior), scale
 
 
+def solve_exactly(problem: mf.Problem, max_points: int) -> mf.GibbsSolution:
+    return mf.solve_gibbs(problem, tolerance=1e-3, max_points=max_points, progress=False)
+
+
 def measure_all(options: Options, share: tuple[int, int] | None = None) -> xarray.Dataset:
     sizes = QUICK if options.quick else FULL
 
@@ -49,7 +53,7 @@ def measure_all(options: Options, share: tuple[int, int] | None = None) -> xarra
         problem, scale = random_problem(seed)
         setting = {"alpha": problem.alpha, "scale": scale}
         with warnings.catch_warnings(action="ignore"):
-            exact = mf.solve_gibbs(problem, tolerance=1e-3, max_points=sizes["max_points"])
+            exact = solve_exactly(problem, sizes["max_points"])
             if not exact.converged:
                 return setting | {"outcome": "not resolved"}
             result = mf.simulate(
@@ -97,21 +101,29 @@ def main(options: Options) -> xarray.Dataset:
 
 def draw(groups: dict[str, xarray.Dataset]) -> Any:
     figure, (where, errors) = new_figure(1, 2, panel_size=(4.6, 3.8))
-    for index, (name, group) in enumerate(groups.items()):
-        style = series(index) | {"linestyle": ""}
-        where.loglog(group["alpha"], group["scale"], label=name, **style)
-    where.set(xlabel="α", ylabel="scale of the features")
-    where.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
-
-    reported, true = groups["converged"]["reported"], groups["converged"]["true"]
-    span = np.array([reported.min() / 2, reported.max() * 2])
-    errors.loglog(span, span, color=GREY, linewidth=1, label="equal")
-    errors.loglog(span, ERRORS * span, "--", color=GREY, linewidth=1, label=f"{ERRORS} times")
-    errors.loglog(reported, true, **series(0) | {"linestyle": ""})
+    draw_outcomes(where, groups)
+    draw_errors(errors, groups["converged"], ERRORS)
     errors.set(xlabel="run.error", ylabel="rms distance from the exact predictions")
     errors.set_title("Converged runs", fontsize=10)
-    errors.legend(frameon=False)
     return figure
+
+
+def draw_outcomes(ax: Any, groups: dict[str, xarray.Dataset]) -> None:
+    """Where the problems of each outcome lie."""
+    for index, (name, group) in enumerate(groups.items()):
+        ax.loglog(group["alpha"], group["scale"], label=name, **series(index) | {"linestyle": ""})
+    ax.set(xlabel="α", ylabel="scale of the features")
+    ax.legend(frameon=False, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
+
+
+def draw_errors(ax: Any, results: xarray.Dataset, factor: float) -> None:
+    """The true error against the reported one."""
+    reported, true = results["reported"], results["true"]
+    span = np.array([reported.min() / 2, reported.max() * 2])
+    ax.loglog(span, span, color=GREY, linewidth=1, label="equal")
+    ax.loglog(span, factor * span, "--", color=GREY, linewidth=1, label=f"{factor} times")
+    ax.loglog(reported, true, **series(0) | {"linestyle": ""})
+    ax.legend(frameon=False)
 
 
 def rms(values: Any) -> float:

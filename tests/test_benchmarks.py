@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import baselines
+import classifiers
 import jax
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import sgld
 from scipy.sparse import csr_array
 
 import mfgnn as mf
+from tests.selection.test_select import chains
 
 COMMAND = [sys.executable, Path(baselines.__file__).with_name("run.py"), "--quick"]
 
@@ -39,7 +41,8 @@ def test_the_command_writes_its_results_and_all_methods_compute_one_gradient(tmp
 
 @pytest.mark.slow
 def test_the_other_sections_run(tmp_path):
-    sections = benchmark(tmp_path, "job", "accuracy", "growth")
+    sections = benchmark(tmp_path, "job", "accuracy", "growth", "learning")
+    assert [row["accuracy %"] > 60 for row in sections["learning"][:2]] == [True] * 2
     assert sections["job"][0]["num_steps"] == 20 and sections["growth"][0]["size"] == 100
     assert [row["error"] <= 5e-2 for row in sections["accuracy"]] == [True] * 3
 
@@ -59,3 +62,13 @@ def test_sgld_s_minibatches_average_to_the_risk_and_its_surrogate_is_the_same_ch
         sgld.chain(baselines.losses, real, *course),
         atol=1e-4,
     )
+
+
+def test_logistic_regression_sees_the_counts_of_nodes_and_edges():
+    data, equal = chains(0, 80)
+    table = classifiers.counts(data)
+    # An edge within one kind is counted in both directions.
+    assert np.array_equal((table[:, 2] + table[:, 4]) / 2, equal)
+    assert (table[:, :2].sum(axis=1) == 6).all() and np.array_equal(table[:, 3], 5 - equal)
+    predicted = classifiers.logistic_regression(data, np.arange(60), np.arange(60, 80))
+    assert np.array_equal(predicted, data.labels[60:])

@@ -9,7 +9,7 @@ import tyro
 
 import mfgnn as mf
 from mfgnn.cli.console import CommonOptions
-from mfgnn.cli.options import TestSetOptions, figure_files
+from mfgnn.cli.options import TestSetOptions, figure_files, load_like
 from mfgnn.errors import InputError
 from mfgnn.progress import notify
 from mfgnn.storage.atomic import encode
@@ -59,6 +59,10 @@ class Fit(TestSetOptions):
     """The error that the solver may leave in a prediction, relative to the largest."""
     max_points: int | None = None
     """The most neurons in the fitted model. More, or a larger tolerance, allow a closer fit."""
+    particles: int | None = None
+    """The particles that the solver moves; by default 4,096, and more where needed."""
+    max_moves: int = 32
+    """The maximum number of moves of the solver's particles between two values of α."""
     devices: int | None = None
     """How many CPU devices to use; by default one for each core."""
 
@@ -105,6 +109,8 @@ class Fit(TestSetOptions):
                 alpha=self.alpha,
                 tolerance=self.tolerance,
                 max_points=self.max_points,
+                num_particles=self.particles,
+                max_moves=self.max_moves,
                 mesh=mesh,
                 progress=not self.quiet,
                 **self.network_arguments() | {"bias": not self.no_bias},
@@ -153,9 +159,7 @@ class Predict(CommonOptions):
             )
         if is_failure(measure.status):
             notify(f"warning: The model did not converge: its status is {measure.status!r}.")
-        names = ("drop_empty", "ignore_edge_weights", "ignore_unknown_node_labels")
-        options = {name: getattr(self, name) for name in names}
-        data = mf.load(self.data, like=measure, ignore_labels=True, **options)
+        data = load_like(measure, self.data, self, ignore_labels=True)
         scores = np.asarray((measure.pooled() if measure.num_replicas else measure).predict(data))
         loss = LOSSES.get(getattr(saved, "loss", None) or "")
         text = prediction_table(scores, measure.schema.classes, loss).to_csv()

@@ -186,8 +186,13 @@ class TestSetOptions(ProblemOptions):
     """In --test, give no label to nodes whose label is not in DATA, with a warning."""
 
     def load_test(self, data: "mf.GraphDataset") -> "mf.GraphDataset":
-        names = ("drop_empty", "ignore_edge_weights", "ignore_unknown_node_labels")
-        return mf.load(str(self.test), like=data, **{name: getattr(self, name) for name in names})
+        return load_like(data, str(self.test), self)
+
+
+def load_like(like: Any, source: str, flags: Any, **options: Any) -> "mf.GraphDataset":
+    """New graphs with the columns of ``like``, read as a command's flags say."""
+    names = ("drop_empty", "ignore_edge_weights", "ignore_unknown_node_labels")
+    return mf.load(source, like=like, **{name: getattr(flags, name) for name in names}, **options)
 
 
 def figure_files(stem: str, figure: "Figure") -> dict[str, bytes]:

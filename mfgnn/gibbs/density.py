@@ -64,10 +64,6 @@ class Density(abc.ABC):
         """The measure with these values of s at weighted points."""
         return PointMasses.of(log_weights, natural, *self.cumulants(natural))
 
-    def natural_params(self, embedding: Embedding, dual_variables: Any, points: Any) -> jax.Array:
-        """s at each point."""
-        return embedding.potential(self.params(points), dual_variables[:, None])
-
 
 def density_of(model: Model, prior: Prior, num_features: int) -> Density:
     """The form with the output weight integrated out, where there is one."""

@@ -107,7 +107,6 @@ class AdaptiveHMC:
     Attributes:
         root: The root of the inverse mass matrix, or its diagonal.
         acceptance: The mean acceptance probability of the latest move.
-        num_gradients: How often the gradient at all points has been evaluated.
     """
 
     density: Density
@@ -120,7 +119,7 @@ class AdaptiveHMC:
         self._prior_widths = np.broadcast_to(stiffnesses(prior) ** -0.5, size)
         is_dense = size <= _MAX_DENSE_DIMENSION and prior.walls is None
         self.root = np.diag(self._prior_widths) if is_dense else self._prior_widths
-        self.step_size, self.acceptance, self.num_gradients = 1.2 * size**-0.25, 1.0, 0
+        self.step_size, self.acceptance = 1.2 * size**-0.25, 1.0
 
     def move(self, points: np.ndarray, dual_variables: np.ndarray, num_moves: int) -> np.ndarray:
         """The points after this many moves that leave π·exp(θ·Φ) invariant."""
@@ -131,7 +130,6 @@ class AdaptiveHMC:
             target = self.density, self.embedding, dual_variables.astype(np.float32)
             move = jax.device_get(_compiled_move(*target, seed, points, *settings, self.mesh))
             points, self.acceptance = move.points, float(move.acceptance.mean())
-            self.num_gradients += num_steps + 1
             self.step_size = adapted_step_size(self.step_size, self.acceptance)
             self._fit_preconditioner(move.scores)
         return points

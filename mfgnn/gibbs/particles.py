@@ -119,13 +119,13 @@ class ParticleSolver:
         self.min_points = min_points or 0
         self.problem, self.generator = problem, generator
         self.tolerance = positive_finite("tolerance", tolerance)
-        self.max_moves = count("max_moves", max_moves)
+        num_particles, self.max_moves = check_particle_options(num_particles, max_moves)
         max_points = optional(count)("max_points", max_points)
         self.max_points = max_points or default_max_points(len(problem.labels))
         self._chooses_width, devices = num_particles is None, mesh.size if mesh else 1
         if num_particles is None:
             num_particles = max(min(_PARTICLES, self.max_points // _MIN_CLOUDS), _MIN_PARTICLES)
-        size = -(-count("num_particles", num_particles, least=_MIN_PARTICLES) // devices) * devices
+        size = -(-num_particles // devices) * devices
         self.reweighter = Reweighter(
             density_of(problem.model, problem.prior, problem.schema.num_features),
             problem.embedding if mesh is None else replicate(problem.embedding, mesh),
@@ -302,6 +302,13 @@ class ParticleSolver:
             loss=loss_name(problem.loss),
         )
         return solution, outcome
+
+
+def check_particle_options(num_particles: int | None, max_moves: int) -> tuple[int | None, int]:
+    """The two as integers, if the solver can take them."""
+    if num_particles is not None:
+        num_particles = count("num_particles", num_particles, least=_MIN_PARTICLES)
+    return num_particles, count("max_moves", max_moves)
 
 
 def default_max_points(num_examples: int) -> int:

@@ -53,6 +53,10 @@ _MAX_STAGES, _MAX_ROUNDS, _MAX_DIVERGENT_ROUNDS = 60, 16, 3
 _STAGE_KL, _STAGE_MASS = 1.0, 0.01
 # The skeleton's tolerance, and the work of a solve counted as particles on a float32 kernel.
 _SKELETON_TOLERANCE, _TYPICAL_EVALUATIONS = 1e-4, 2**19
+# About fifteen seconds on two cores, with an activation counted as 32 multiplications.
+_QUICK_MULTIPLICATIONS = 2**36
+# In more dimensions, a measure that takes several stages is never resolved quickly.
+_MAX_QUICK_DIMENSION = 32
 # A rule is fitted to tails no heavier than this; see `tail_growth`.
 _MAX_TAIL_GROWTH = 0.99
 
@@ -124,13 +128,13 @@ class AdaptiveSolver:
 
     @np.errstate(over="ignore", invalid="ignore")
     def solve(
-        self, init: GibbsSolution | None, bar: Progress, *, max_work: float = math.inf
+        self, init: GibbsSolution | None, bar: Progress, *, only_if_quick: bool = False
     ) -> GibbsSolution:
         """Takes the steps of this module's docstring, from the prior or from another solution.
 
-        Raises `TooExpensive` as soon as it expects to evaluate over ``max_work`` points in all.
+        With ``only_if_quick``, it raises `TooExpensive` as soon as it expects to take long.
         """
-        self._work_left = max_work
+        self._work_left = self._quick_work if only_if_quick else math.inf
         dual, state = self.continuation(init, bar)
         marginal, modes, divergent_rounds = self.marginal(dual, state), None, 0
         for _ in range(_MAX_ROUNDS):
@@ -170,6 +174,8 @@ class AdaptiveSolver:
             bar.update(self._num_rules, detail=f"alpha {alpha:.3g}")
             if alpha == dual.alpha:
                 break
+            if self._work_left < math.inf and self._builder.dimension > _MAX_QUICK_DIMENSION:
+                raise TooExpensive
             if not self._builder.uses_grids:
                 self._add_missed_modes(stage, state, _STAGE_MASS)
             if state.masses.effective_sample_size < 3 * MIN_EFFECTIVE_SAMPLE_SIZE:
@@ -201,6 +207,13 @@ class AdaptiveSolver:
         adapted = self._builder.build(marginals, self._size, max_points, modes=modes)
         self._work_left -= len(adapted.rule.latent)
         return adapted, start
+
+    @property
+    def _quick_work(self) -> float:
+        """Points in all rules together. Grids get more, since their error falls much faster."""
+        num_types, dimension = self.exact_factors.types.shape
+        on_sobol = _QUICK_MULTIPLICATIONS / (num_types * (dimension + 32))
+        return min(2 * self.max_points, math.inf if self._builder.uses_grids else on_sobol)
 
     def _check_work(self, num_points: float) -> None:
         if num_points > self._work_left:

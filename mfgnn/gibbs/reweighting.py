@@ -10,6 +10,7 @@ gradients invert the matrix, preconditioned by its estimate from a few hundred o
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,14 @@ from jax.sharding import Mesh
 
 from mfgnn.arrays import conjugate_gradients, next_power_of_two
 from mfgnn.embedding.base import Embedding
-from mfgnn.embedding.matrices import BlockMatrix, FeatureMatrix, host_outputs, output_matrix
+from mfgnn.embedding.factors import Factors
+from mfgnn.embedding.matrices import (
+    BlockMatrix,
+    FeatureMatrix,
+    host_outputs,
+    output_matrix,
+    require_factors,
+)
 from mfgnn.gibbs.density import Density
 from mfgnn.gibbs.hmc import systematic_resample
 from mfgnn.gibbs.newton import DualProblem, Risk, State, prediction_scale
@@ -29,7 +37,8 @@ from mfgnn.gibbs.rules import Rule
 MAX_STORED = 2**28
 # Errors come from the spread between this many groups of particles.
 NUM_GROUPS = 16
-_MAX_STEPS = 60
+# Newton's method also stops once V has not fallen beyond rounding in `_PATIENCE` steps.
+_MAX_STEPS, _PATIENCE = 60, 6
 # The relative residual to which the system of a Newton step is solved.
 _ACCURACY = 1e-2
 # The preconditioner uses this many particles for each effective parameter, within these limits.
@@ -96,6 +105,11 @@ class Reweighter:
     risk: Risk
     mesh: Mesh | None = None
 
+    @functools.cached_property
+    def factors(self) -> Factors:
+        """Those of a built-in network, on the host."""
+        return require_factors(self.embedding).on_host()
+
     def block(self, points: np.ndarray, log_weights: Any, num_before: int = 0) -> Block:
         """Its features are stored if they fit beside those of ``num_before`` other points."""
         store = (num_before + len(points)) * self.embedding.num_examples <= MAX_STORED
@@ -150,7 +164,9 @@ class Reweighter:
             expanded = dual._replace(risk=_quadratic(near))
             start = _with_risk(state, expanded.risk)
             state = _with_risk(_newton_step(expanded, start, sketch)[0], dual.risk)
+        objectives = []
         for _ in range(_MAX_STEPS):
+            objectives.append(dual.objective(state))
             new, is_full, num_parameters = _newton_step(dual, state, sketch)
             shift, step = (
                 new.predictions - state.predictions,
@@ -161,7 +177,10 @@ class Reweighter:
             solved = is_full and change <= precision * prediction_scale(state)
             if solved or not change or not state.masses.effective_sample_size >= min_sample_size:
                 break
-            if sketch.shape[1] < self._sketch_size(num_parameters):
+            earlier = objectives[-_PATIENCE] if len(objectives) >= _PATIENCE else np.inf
+            if earlier - dual.objective(state) <= _rounding(state):
+                break
+            if sketch.shape[1] < self._sketch_size(num_parameters, len(sample.points)):
                 sketch = self._sketch(Weighted(sample.blocks, dual, state, num_parameters))
         decrement = abs(float(shift @ (step / alpha + state.curvatures * shift))) / 2
         return Weighted(sample.blocks, dual, state, num_parameters, bool(solved), change, decrement)
@@ -180,14 +199,16 @@ class Reweighter:
         shifts = invert(root * (sums - shares[:, None] * state.predictions), 1e-5) / root
         return Deviations(shifts, shares - 1 / NUM_GROUPS)
 
-    def _sketch_size(self, num_parameters: float) -> int:
+    def _sketch_size(self, num_parameters: float, num_points: int) -> int:
+        """A sketch of 4·√N particles costs only a few products with N, and may save dozens."""
         largest = min(_MAX_SKETCH, _MAX_SKETCH_ENTRIES // self.embedding.num_examples)
-        wanted = next_power_of_two(int(np.nan_to_num(_SKETCH_RATIO * num_parameters)))
-        return max(min(wanted, largest), _MIN_SKETCH)
+        wanted = max(np.nan_to_num(_SKETCH_RATIO * num_parameters), 4 * np.sqrt(num_points))
+        return max(min(next_power_of_two(int(wanted)), largest), _MIN_SKETCH)
 
     def _sketch(self, sample: Weighted) -> np.ndarray:
         """U with U·Uᵀ ≈ E Φ·Φᵀ, from a subsample of the particles."""
-        moments, size = sample.state.masses.second_moments, self._sketch_size(sample.num_parameters)
+        moments = sample.state.masses.second_moments
+        size = self._sketch_size(sample.num_parameters, len(moments))
         chosen = systematic_resample(np.nan_to_num(moments) + 1e-300, size, 0.5)
         params = self.density.params(sample.points[chosen])
         columns = host_outputs(self.embedding, params).reshape(-1, size).astype(np.float64)
@@ -199,8 +220,7 @@ def _newton_step(dual: DualProblem, state: State, sketch: np.ndarray) -> tuple[S
     root, invert, num_parameters = _newton_matrix(dual, state, sketch)
     # The residual of this system, divided by S, is the error that the step leaves in f.
     direction = -root * invert(dual.residual(state) / root, _ACCURACY)
-    slack = _ROUNDING * (abs(state.risk) + np.abs(state.slopes).sum())
-    new, found = dual.line_search(state, direction, 0.0, slack)
+    new, found = dual.line_search(state, direction, 0.0, _rounding(state))
     taken = np.linalg.norm(new.dual_variables - state.dual_variables)
     # Only the slack lets so short a step pass.
     if not found or (
@@ -237,6 +257,11 @@ def _newton_matrix(
         )
 
     return root, invert, float(len(gram) - np.square(inverse_root).sum())
+
+
+def _rounding(state: State) -> float:
+    """The uncertainty of the risk."""
+    return _ROUNDING * (abs(state.risk) + np.abs(state.slopes).sum())
 
 
 def _quadratic(around: State) -> Risk:

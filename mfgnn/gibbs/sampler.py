@@ -21,7 +21,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from mfgnn.embedding.matrices import require_factors
 from mfgnn.gibbs.density import Density, MarginalDensity
 from mfgnn.gibbs.hmc import AdaptiveHMC, systematic_resample
 from mfgnn.gibbs.marginal import Marginal
@@ -191,7 +190,7 @@ def as_marginal(reweighter: Reweighter, sample: Weighted) -> Marginal | None:
     density, state = reweighter.density, sample.state
     if not isinstance(density, MarginalDensity):
         return None
-    family, factors = density.family, require_factors(reweighter.embedding).on_host()
+    family, factors = density.family, reweighter.factors
     natural, log_weights = state.natural_params / density.unit, sample.dual.rule.log_weights
     return Marginal(
         family,

@@ -29,7 +29,7 @@ METHODS = ("auto", "quadrature", "particles")
 # Particles cannot be expected to reach a smaller tolerance.
 _MIN_PARTICLE_TOLERANCE = 1e-3
 # Beyond this dimension, or this stiffness α·γ², the quadrature is not tried.
-_MAX_DIMENSION, _MAX_STIFFNESS = 128, 1e6
+_MAX_DIMENSION, _MAX_STIFFNESS = 512, 1e6
 
 
 class _Default(float):
@@ -246,7 +246,7 @@ class _Solver:
         if self.method == "quadrature":
             return solver.solve(self.last, bar)
         try:
-            solution = solver.solve(self.last, bar, max_work=2 * solver.max_points)
+            solution = solver.solve(self.last, bar, only_if_quick=True)
         except TooExpensive:
             return None
         return solution if solution.converged or solution.status == str(Status.DIVERGED) else None

@@ -11,7 +11,7 @@ from mfgnn.arrays import is_traced, next_power_of_two
 from mfgnn.errors import InputError, warn
 from mfgnn.gibbs.measure import numpy_generator
 from mfgnn.gibbs.newton import check_convex
-from mfgnn.gibbs.particles import DEFAULT_MAX_MOVES, ParticleSolver
+from mfgnn.gibbs.particles import DEFAULT_MAX_MOVES, ParticleSolver, check_particle_options
 from mfgnn.gibbs.sampled_measure import padded
 from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.learners.base import Fit, FitKind, Learner
@@ -55,8 +55,8 @@ class Particles(Learner):
 
     def __post_init__(self) -> None:
         positive_finite("tolerance", self.tolerance)
-        count("max_moves", self.max_moves)
-        for name in ("num_particles", "max_points", "min_points"):
+        check_particle_options(self.num_particles, self.max_moves)
+        for name in ("max_points", "min_points"):
             optional(count)(name, getattr(self, name))
 
     def tune(self, problem: Problem, key: jax.Array) -> Self:

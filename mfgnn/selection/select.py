@@ -15,6 +15,7 @@ from mfgnn.errors import InputError, warn
 from mfgnn.generalization.linear_response import LinearResponse, linear_response
 from mfgnn.gibbs.measure import GibbsMeasure, numpy_generator
 from mfgnn.gibbs.newton import check_convex
+from mfgnn.gibbs.particles import check_particle_options
 from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.gibbs.solver import solve_gibbs
 from mfgnn.graphs.dataset import GraphDataset
@@ -91,6 +92,8 @@ def select_model(
     alpha: float | None = None,
     tolerance: float = _TOLERANCE,
     max_points: int | None = None,
+    num_particles: int | None = None,
+    max_moves: int = _MAX_MOVES,
     mesh: Mesh | None = None,
     progress: bool = True,
     **fixed: Any,
@@ -115,6 +118,8 @@ def select_model(
         tolerance: The error that the solver may leave in a prediction, relative to the largest.
         max_points: The most particles in the fitted measure. By default 16,384 to 131,072, by the
             size of the data. More, or a larger tolerance, admit stiffer models.
+        num_particles: As for `solve_gibbs`.
+        max_moves: As for `solve_gibbs`.
         mesh: Devices that share the particles.
         progress: Whether to show progress on stderr.
         **fixed: Arguments of the network that are not to be chosen, such as ``hops=(0, 1)``. Unless
@@ -137,6 +142,7 @@ def select_model(
         raise InputError(
             f"select_model needs a GraphDataset of {MIN_GRAPHS} or more, not {data!r}."
         )
+    check_particle_options(num_particles, max_moves)
     template, alpha = _template(network, fixed), optional(positive)("alpha", alpha)
     scale = template.output_scale if "output_scale" in fixed else None
     template = dataclasses.replace(template, output_scale=1.0)
@@ -159,7 +165,8 @@ def select_model(
 
     options: Any = {
         "tolerance": tolerance,
-        "max_moves": _MAX_MOVES,
+        "num_particles": num_particles,
+        "max_moves": max_moves,
         "max_points": screened[0].max_points,
         "mesh": mesh,
         "key": key,

@@ -10,7 +10,8 @@ import numpy as np
 import mfgnn as mf
 from mfgnn.dynamics import steps
 from mfgnn.dynamics.forces import Forces
-from mfgnn.embedding.devices import SPLIT
+from mfgnn.embedding import matrices
+from mfgnn.embedding.devices import SPLIT, replicate
 from tests import own_parts
 
 
@@ -50,6 +51,22 @@ def check_exchanges(mesh):
     assert {(shape[:6], name) for shape, name in found} == {("f32[12", "all-reduce")}, found
 
 
+def solve(mesh):
+    problem = case("particles")[0].replace(model=mf.GCN(output_bound=None), alpha=300.0)
+    options = {"num_particles": 384, "max_moves": 8, "tolerance": 0.1, "progress": False}
+    return mf.solve_gibbs(problem, method="particles", mesh=mesh, **options)
+
+
+def check_products(mesh):
+    """The devices exchange the result of a product with the features, and not the features."""
+    embedding = replicate(case("particles")[0].embedding, mesh)
+    block = matrices.output_matrix(embedding, np.ones((384, 4), np.float32), store=True, mesh=mesh)
+    for method, size in {"rmatvec": 12, "matvec": 384}.items():
+        lowered = matrices._block_product.lower(block, np.ones(size, np.float32), method, mesh)
+        shapes = re.findall(r"f32\[([\d,]*)\]\S* all-", lowered.compile().as_text())
+        assert shapes and not any("," in shape for shape in shapes), shapes
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[2])
     if sys.argv[1] == "hosts":
@@ -65,6 +82,8 @@ if __name__ == "__main__":
     else:
         mesh = mf.use_cpu_cores(3)
         check_exchanges(mesh)
+        check_products(mesh)
+        mf.save(folder / "solution", solve(mesh))
         run("replicas", folder, mesh)
         run("minibatches", folder, jax.make_mesh((3, 1), ("rows", "columns")))
         with jax.set_mesh(explicit := jax.make_mesh((3,), ("particles",))):

@@ -40,6 +40,9 @@ def assert_agrees(path, name, devices):
 
 def test_three_devices_agree_with_one_and_share_no_noise(tmp_path):
     assert start("devices", tmp_path).wait(600) == 0
+    shared, alone = mf.restore(tmp_path / "solution"), on_devices.solve(None)
+    assert shared.converged and "moves a stage" in shared.message
+    assert np.abs(shared.predictions - alone.predictions).max() < 3 * alone.error
     assert_agrees(tmp_path / "replicas", "replicas", 3)
     assert_agrees(tmp_path / "minibatches", "minibatches", 3)
     run = assert_agrees(tmp_path / "particles", "particles", 3)

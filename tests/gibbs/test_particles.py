@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 import scipy.stats
 from flax import nnx
+from particle_accuracy import true_error
 
 import mfgnn as mf
 from mfgnn.gibbs import particles, reweighting, sampler
 from tests import own_parts
-from tests.gibbs import brute_force
+from tests.gibbs import brute_force, polar_grid
 from tests.gibbs.brute_force import orthonormal_rows, random_graphs
 
 KEY, DATA = jax.random.key(0), random_graphs(0)
@@ -86,6 +87,21 @@ def test_the_mass_far_in_the_tail_is_found(reference, mutag, proteins):
     assert not solve(hard, max_moves=1).converged
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [0, 50])
+def test_the_error_covers_the_true_one_on_random_problems_with_features_of_any_size(first):
+    ratios = []
+    for seed in range(first, first + 50):
+        problem = polar_grid.random_problem(seed)
+        found = solve(problem, max_moves=32)
+        if found.converged:
+            exact = solve(problem, method="quadrature", tolerance=1e-3, max_points=2**18)
+            ratios += [true_error(found, exact) / found.error] * exact.converged
+        print(seed, found.status, np.round(ratios[-1:], 2))
+    print(f"{len(ratios)} converged; the largest ratios are {np.sort(ratios)[-4:].round(2)}")
+    assert len(ratios) >= 30 and np.mean(np.less(ratios, 3)) >= 0.95 and max(ratios) < 10
+
+
 def test_moved_particles_match_a_grid():
     found, truth = moving()
     assert "moves a stage" in found.message and found.method == "particles"
@@ -143,6 +159,12 @@ def test_auto_keeps_the_quadrature_where_it_is_precise_or_asked_for():
     assert solve(MOVING, method="auto").error < 1e-3
     wide = MOVING.replace(data=random_graphs(0, num_features=12), alpha=300.0)
     assert solve(wide, method="auto", max_points=1024).method == "quadrature"
+
+
+def test_auto_keeps_the_quadrature_near_the_prior_in_many_dimensions():
+    wide = mf.Problem(random_graphs(0, basis=orthonormal_rows(2, 150)), mf.GCN(), 0.3)
+    found = solve(wide, method="auto")
+    assert found.method == "quadrature" and found.error < 1e-4
 
 
 def test_features_that_are_not_stored_give_the_same_solution(monkeypatch):

@@ -27,6 +27,8 @@ SINE = mf.Activation(jnp.sin, bound=1.0, lipschitz=1.0)
         ({"hops": (1, 1)}, "distinct"),
         ({"hops": (0.5,)}, "whole number"),
         ({"hops": (10**6,)}, "to 64"),
+        ({"degree_bins": -1}, "degree_bins"),
+        ({"degree_bins": 10**6}, "at most 1,024"),
         ({"bias": 0.1}, "True or False"),
         ({"intercept": np.nan}, "finite"),
         ({"input_scale": 0}, "input_scale"),
@@ -57,6 +59,21 @@ def test_parts_that_do_not_fit_the_data_are_refused(small):
     for scales in ([], [[1.0]], [1.0, 0.0]):
         with pytest.raises(ValueError, match="std"):
             mf.Gaussian(scales)
+
+
+@pytest.mark.parametrize("network", [mf.GCN, mf.MPGNN])
+def test_degree_bins_are_one_hot_feature_columns(small, network):
+    graphs = small.graphs
+    degrees = np.bincount(graphs.senders, minlength=len(graphs.nodes))
+    assert degrees.max() > 3 > degrees.min()
+    extended = graphs._replace(nodes=np.hstack([graphs.nodes, np.eye(4)[degrees.clip(max=3)]]))
+    plain, binned = (network(hops=(0, 2), degree_bins=bins, **SCALED) for bins in (0, 4))
+    np.testing.assert_allclose(binned.node_embeddings(graphs), plain.node_embeddings(extended))
+    params = jax.random.normal(KEY, (1, binned.dimension(3) + 1))
+    expected = plain.apply(params[0], extended)
+    np.testing.assert_allclose(jax.jit(binned.apply)(params[0], graphs), expected, atol=1e-5)
+    found = host_outputs(mf.Problem(small, binned, 1.0).embedding, params)
+    np.testing.assert_allclose(found.ravel(), expected, atol=1e-5)
 
 
 def test_priors_with_a_scale_for_each_coordinate_match_scipy():
@@ -102,6 +119,7 @@ def test_a_skeleton_keeps_the_intercept_out_of_its_tolerance():
         mf.GCN(hops=(0, 2), readout="sum", activation="linear", **SCALED),
         mf.GCN(filter="sum", hops=(1, 3), activation="relu", output_bound=None, **SCALED),
         mf.MPGNN(hops=(0, 2), activation="sigmoid", **SCALED),
+        mf.GCN(hops=(0, 1), activation="linear", degree_bins=4, **SCALED),
         mf.GCN(filter=own_parts.LazyWalk(), hops=(2,), activation=SINE, **SCALED),
     ],
 )
@@ -136,3 +154,9 @@ def test_the_options_are_saved(tmp_path, is_own):
     restored = mf.restore(tmp_path / "found.npz", model=model if is_own else None).measure
     assert (restored.model, restored.prior) == (model, problem.prior)
     assert restored.log_density(np.ones(3)) == found.measure.log_density(np.ones(3))
+
+
+def test_degree_bins_are_saved(small, tmp_path):
+    problem = mf.Problem(small, mf.GCN(degree_bins=4), 1.0)
+    mf.save(tmp_path / "cloud.npz", cloud := problem.cloud(problem.initial_params(KEY, 8)))
+    assert np.array_equal(mf.restore(tmp_path / "cloud.npz").predict(small), cloud.predict(small))

@@ -1,5 +1,6 @@
 """Model selection, its lazy limit against scikit-learn, and the estimators."""
 
+import dataclasses
 import pickle
 
 import jax
@@ -12,6 +13,7 @@ from sklearn.model_selection import GridSearchCV, LeaveOneOut, cross_val_predict
 
 import mfgnn as mf
 from mfgnn.embedding.embed import host_factors
+from mfgnn.selection import select as selecting
 from mfgnn.selection.lazy_limit import LazyLimit, _random_features
 
 KEY = jax.random.key(0)
@@ -52,6 +54,46 @@ def test_the_lazy_limit_gives_the_leave_one_out_predictions_of_refits(is_regress
     assert np.linalg.norm(fit.predictions - expected) < 0.1 * np.linalg.norm(full - expected)
 
 
+def test_the_predicted_noise_is_that_between_independent_draws():
+    data, model = TRAIN[0], mf.GCN(bias=True, intercept=6.0, output_bound=None, **FIXED)
+    parts = host_factors(model, data), mf.Gaussian(), mf.Squared(), data.labels
+    fits = [LazyLimit(*parts, 512, seed).fit(10.0) for seed in range(24)]
+    # For this loss, the dual variables are affine in the fitted values.
+    unit = np.abs(mf.Squared().curvature(0.0, 1.0)) * 10.0 / len(data)
+    fitted = data.labels - np.array([fit.unit_dual_variables for fit in fits]) / unit
+    measured = 512**0.5 * fitted.std(axis=0, ddof=1).max() / max(np.abs(fitted).max(), 1)
+    assert 0.5 < measured / np.mean([fit.noise for fit in fits]) < 2
+
+
+def test_a_small_pool_limits_the_stiffness_and_the_table_says_so():
+    wide, narrow = (select(TRAIN[0], tolerance=x, max_points=8192, **FIXED) for x in (0.2, 0.02))
+    stiffness = [x.problem.alpha * x.problem.model.output_scale**2 for x in (wide, narrow)]
+    assert stiffness[1] < stiffness[0] / 3 and narrow.solution.converged
+    assert any("raise tolerance" in note for note in narrow.table.notes)
+
+
+def test_a_failed_solve_is_repeated_at_a_smaller_alpha(monkeypatch):
+    def failing_once(problem, **options):
+        alphas.append(problem.alpha)
+        found = mf.solve_gibbs(problem, **options)
+        return dataclasses.replace(found, converged=len(alphas) > 1, error=1.0)
+
+    alphas = []
+    monkeypatch.setattr(selecting, "solve_gibbs", failing_once)
+    chosen = select(TRAIN[0], output_scale=300.0, **FIXED)
+    assert len(alphas) == 2 and chosen.problem.alpha == alphas[1] < 0.55 * alphas[0]
+
+
+def test_graphs_without_features_get_degree_bins():
+    generator = np.random.default_rng(0)
+    edges = [[(0, 1), (1, 2), (2, 3), (generator.integers(2, 4), 4)] for _ in range(40)]
+    with pytest.warns(UserWarning, match="no node features"):
+        data = mf.GraphDataset.from_arrays(edges=edges, labels=[each[-1][0] for each in edges])
+    chosen = select(data, output_scale=300.0, **FIXED)
+    assert chosen.problem.model.degree_bins == 4 and "--degree-bins 4" in chosen.flags
+    assert chosen.response.accuracy == 1
+
+
 def test_the_chosen_model_learns_what_the_default_cannot():
     chosen = select(TRAIN[0])
     assert chosen.solution.converged and chosen.problem.accuracy(chosen.measure, TEST[0]) > 0.95
@@ -89,6 +131,7 @@ def test_what_is_given_is_kept(given):
     [
         (TRAIN[0][:3], {}, "4 or more"),
         (TRAIN[0], {"hop": 1}, "Unknown argument 'hop'"),
+        (TRAIN[0], {"num_particles": 3}, "num_particles"),
         (TRAIN[0], {"network": mf.GCN()}, "class GCN"),
         (TRAIN[0], {"prior": mf.Uniform(0, 1)}, "centred"),
         (TRAIN[0], {"loss": lambda f, y: jax.numpy.tanh(-f * y)}, "convex"),

@@ -1,0 +1,43 @@
+"""The quick size of each experiment on the particle solver and on models that learn."""
+
+import gap_learning
+import numpy as np
+import particle_accuracy
+import pytest
+import regimes
+from harness import Options
+
+from tests.generalization.conftest import quick_compilation  # noqa: F401
+from tests.gibbs.triangles import write_triangles
+
+
+@pytest.fixture
+def quick(tmp_path):
+    def run(experiment):
+        options = Options(quick=True, data=str(write_triangles(tmp_path)), out=tmp_path)
+        results = experiment.main(options)
+        assert (results["cell_status"] == "done").all() and (tmp_path / "figure.png").exists()
+        return results
+
+    return run
+
+
+def test_the_particles_are_within_their_error(quick):
+    results = quick(particle_accuracy)
+    assert (results["outcome"] == "converged").all()
+    assert (results["true"] < 3 * results["reported"]).all()
+
+
+def test_the_kl_falls_as_the_square_of_the_output_scale_and_the_gap_grows_with_stiffness(quick):
+    results = quick(regimes)
+    rich, lazy = (results["kl"] * results["scale"] ** 2).isel(stiffness=0).values
+    assert rich == pytest.approx(lazy, rel=0.1)
+    assert (results["gap"].diff("stiffness") > 0).all()
+
+
+def test_both_estimates_of_the_gap_reach_one_over_n(quick):
+    results = quick(gap_learning)
+    scaled = (results["n"] * results["linear_response"]).mean("seed").values
+    assert scaled[-2] == pytest.approx(scaled[-1], rel=0.1)
+    held_out = (results["n"] * results["held_out"]).values
+    assert abs(held_out.mean() - scaled.mean()) < 4 * held_out.std(ddof=1) / np.sqrt(held_out.size)
