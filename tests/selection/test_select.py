@@ -87,8 +87,9 @@ def test_a_failed_solve_is_repeated_at_a_smaller_alpha(monkeypatch):
 def test_graphs_without_features_get_degree_bins():
     generator = np.random.default_rng(0)
     edges = [[(0, 1), (1, 2), (2, 3), (generator.integers(2, 4), 4)] for _ in range(40)]
+    labels = [each[-1][0] for each in edges]
     with pytest.warns(UserWarning, match="no node features"):
-        data = mf.GraphDataset.from_arrays(edges=edges, labels=[each[-1][0] for each in edges])
+        data = mf.GraphDataset.from_arrays(edges=edges, labels=labels, num_nodes=[5] * 40)
     chosen = select(data, output_scale=300.0, **FIXED)
     assert chosen.problem.model.degree_bins == 4 and "--degree-bins 4" in chosen.flags
     assert chosen.response.accuracy == 1
