@@ -32,6 +32,8 @@ QUICK: dict[str, Any] = {
 }
 # Beyond this α the KL is in the hundreds, and one solve takes many minutes.
 MAX_ALPHA = 2000
+# Smaller differences in the risk can come from the solver's noise.
+MIN_DIFFERENCE = 0.005
 SOLVER: dict[str, Any] = {"tolerance": 0.1, "num_particles": 2048, "max_moves": 32}
 
 
@@ -145,36 +147,41 @@ def _findings(results: xarray.Dataset) -> list[str]:
             f"{name}: γ = {float(best['scale']):g}, α·γ² = {float(best['stiffness']):g}, "
             f"risk {float(best['risk']):.4f}, accuracy {float(best['accuracy']):.1%}"
         )
-    ratios = (cells["excess"] / cells["excess_stderr"].where(cells["excess_stderr"] > 0)).values
+    signs = np.sign(cells["excess"].values) * _is_resolved(cells)
     statuses, counts = np.unique(cells["status"].values.astype(str), return_counts=True)
     return [
         *lines,
-        f"Against the lazy limit at the same α·γ², {np.sum(ratios < -2)} cells are better and "
-        f"{np.sum(ratios > 2)} worse by over two standard errors",
+        f"Against the lazy limit at the same α·γ², {np.sum(signs < 0)} cells are better and "
+        f"{np.sum(signs > 0)} worse, by over two standard errors and {MIN_DIFFERENCE}",
         "Langevin: " + ", ".join(f"{n} {name}" for name, n in zip(statuses, counts, strict=True)),
     ]
+
+
+def _is_resolved(results: xarray.Dataset) -> np.ndarray:
+    return (
+        abs(results["excess"]) > np.maximum(2 * results["excess_stderr"], MIN_DIFFERENCE)
+    ).values
 
 
 def draw(results: xarray.Dataset, name: str) -> Any:
     figure, axes = new_figure(2, 3, panel_size=(4.3, 2.9), sharex=True, sharey=True)
     excess, steps = results["excess"], results["steps"]
-    is_resolved = (abs(excess) > 2 * results["excess_stderr"]).values
-    marks = {"converged": "", "trapped": "\ntrapped"}
+    marks = {"converged": "", "trapped": "\ntrapped", "imprecise": "\nnarrow"}
     outcomes = np.vectorize(lambda status: marks.get(status, "\nunfinished"))(results["status"])
     limit = float(abs(excess).max()) or 1
     panels: list[tuple[Any, ...]] = [
         ("Cross-validated accuracy, %", 100 * results["accuracy"], "{:.1f}", {}, ""),
         (
-            "Its risk minus the lazy limit's (* over 2 s.e.)",
+            "Its risk minus the lazy limit's (* significant)",
             excess,
             "{:+.3f}",
             {"cmap": "RdBu_r", "vmin": -1.5 * limit, "vmax": 1.5 * limit},
-            np.where(is_resolved, "*", ""),
+            np.where(_is_resolved(results), "*", ""),
         ),
         ("Gap", results["gap"], "{:.3f}", {"norm": "log"}, ""),
         ("KL to the prior", results["kl"], "{:.2g}", {"norm": "log"}, ""),
         ("Steps of Langevin dynamics", steps, "{:,.0f}", {"norm": "log"}, outcomes),
-        ("Its rms distance from the solution", results["distance"], "{:.2g}", {"norm": "log"}, ""),
+        ("Its rms distance from the solution", results["distance"], "{:.2f}", {"norm": "log"}, ""),
     ]
     for ax, (title, *arguments) in zip(axes.flat, panels, strict=True):
         _heat_map(ax, *arguments)

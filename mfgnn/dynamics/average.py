@@ -121,6 +121,10 @@ class Average:
         """The rms of the mean predictions."""
         return _rms(self.trace.stacked("predictions").mean(axis=1)) if self.trace.values else 0.0
 
+    def fluctuation(self) -> float:
+        """The rms distance of one cloud's predictions from their mean over time."""
+        return _rms(self.trace.stacked("predictions").std(axis=1)) if self.trace.values else 0.0
+
     def chosen(self) -> np.ndarray:
         """Which of the kept clouds to average.
 

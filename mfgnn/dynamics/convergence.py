@@ -52,6 +52,7 @@ class ConvergenceTest:
         stays_correlated: Whether the autocorrelation is high and has stopped falling.
         averages_annealing: Whether the average includes steps at another α.
         misses_tolerance: Whether the error is above the tolerance.
+        is_too_narrow: Whether one cloud's predictions fluctuate by more than the labels' size.
         uses_minibatches: Whether the force is noisy.
     """
 
@@ -66,6 +67,7 @@ class ConvergenceTest:
     stays_correlated: bool = False
     averages_annealing: bool = False
     misses_tolerance: bool = False
+    is_too_narrow: bool = False
     uses_minibatches: bool = False
 
     @property
@@ -79,6 +81,7 @@ class ConvergenceTest:
             (Status.TRAPPED, self.has_empty_mode | self.stays_correlated),
             (Status.NOT_STATIONARY, negate(self.has_mixed)),
             (Status.IMPRECISE, (self.nominal_bias > MAX_BIAS) | self.misses_tolerance),
+            (Status.IMPRECISE, self.is_too_narrow),
         )
 
     @property
@@ -110,6 +113,8 @@ class Assessment:
         temperatures: Replicas × time, after the burn-in.
         error: Of the time average.
         scale: The rms prediction.
+        fluctuation: The rms distance of one cloud's predictions from their mean over time.
+        labels: Those of the problem.
         num_particles: The width h.
     """
 
@@ -123,12 +128,14 @@ class Assessment:
         temperatures: np.ndarray,
         error: Error,
         scale: float,
+        fluctuation: float,
+        labels: np.ndarray,
         num_particles: int,
     ) -> None:
         settings, check = controller.settings, controller.checks[-1]
         burn_in = controller.burn_in(step)
         self.settings, self.controller, self.step = settings, controller, step
-        self.error, self.scale = error, scale
+        self.error, self.scale, self.fluctuation = error, scale, fluctuation
         default_error = _RELATIVE_ERROR / math.sqrt(num_particles) * max(scale, _MIN_SCALE)
         self.target_error = settings.tolerance or default_error
         self._unstable_checks = controller.unstable_after(min(burn_in, step - 1))
@@ -144,6 +151,8 @@ class Assessment:
             stays_correlated=self._stays_correlated(),
             averages_annealing=burn_in < settings.annealed or step <= settings.annealed,
             misses_tolerance=not error.total <= (settings.tolerance or math.inf),
+            # The loss is then averaged over noise that changes its shape, which biases the mean.
+            is_too_narrow=fluctuation > max(math.sqrt(np.mean(np.square(labels, dtype=float))), 1),
             uses_minibatches=settings.batch_size is not None,
         )
 
@@ -164,7 +173,7 @@ class Assessment:
     def reported_error(self) -> float:
         """Infinite where the noise says nothing about the distance from equilibrium."""
         known = self.status in (Status.CONVERGED, Status.IMPRECISE, Status.NOT_STATIONARY)
-        known &= self.test.autocorrelation <= MAX_AUTOCORRELATION
+        known &= self.test.autocorrelation <= MAX_AUTOCORRELATION and not self.test.is_too_narrow
         return self.error.total if known and not self.test.averages_annealing else math.inf
 
     def should_stop(self) -> bool:
@@ -173,6 +182,8 @@ class Assessment:
         if status not in (Status.CONVERGED, Status.IMPRECISE):
             heated = bool(self.test.relative_heating > 1)
             return status == Status.TRAPPED or self.controller.stays_unstable(heated=heated)
+        if self.test.is_too_narrow:
+            return self.test.mixing.ess >= TARGET_SAMPLES
         if self.settings.tolerance is not None:
             if status == Status.IMPRECISE and self.excess_heating > 1:
                 return self.settings.step_size is not None
@@ -219,6 +230,13 @@ class Assessment:
 
     def _explain_imprecise(self) -> str:
         settings = self.settings
+        if self.test.is_too_narrow:
+            return (
+                f"Stationary after {self.step:,} steps, but the width is too small: the "
+                f"predictions of one cloud fluctuate by {self.fluctuation:.2g}, so their average "
+                "may be far from the Gibbs measure's. Raise num_particles, lower output_scale at "
+                "the same alpha·output_scale², or use solve_gibbs."
+            )
         if self.test.nominal_bias > MAX_BIAS:
             return (
                 f"Stationary after {self.step:,} steps, but the step size may bias the predictions "

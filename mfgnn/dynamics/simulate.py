@@ -138,7 +138,8 @@ def simulate(
 
     Warns:
         ConvergenceWarning: If the run diverged, the step was too large, the cloud was trapped, the
-            tolerance was missed, or the run reached ``max_steps`` without converging.
+            width was too small, the tolerance was missed, or the run reached ``max_steps``
+            without converging.
 
     Examples:
         >>> data = mf.CorePeriphery().sample(jax.random.key(0), 32)
@@ -333,6 +334,8 @@ class Simulation:
                 temperatures=average.temperatures(),
                 error=average.error(check.nominal_bias(settings.integrator, self.problem.prior)),
                 scale=average.scale(),
+                fluctuation=average.fluctuation(),
+                labels=np.asarray(self.problem.labels),
                 num_particles=self.start.num_particles,
             )
         may_stop = settings.num_steps is None and self._is_at_scheduled_check

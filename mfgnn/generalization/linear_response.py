@@ -41,8 +41,8 @@ _FIT_PARTICLES, _REPLICATE_PARTICLES = 2**14, 2**12
 # The outputs of one particle on every graph cost about as much as predicting with this many.
 _OUTPUT_COST = 16
 _SKELETON_TOLERANCE = 1e-4
-# Beyond any of these limits, exact leave-one-out differs by more than about 10%.
-_MIN_GRAPHS, _MAX_LEVERAGE, _MAX_DIVERGENCE = 10, 0.3, 1.0
+# Beyond any of these limits, exact leave-one-out can differ by more than about 10%.
+_MIN_GRAPHS, _MAX_LEVERAGE, _MAX_DIVERGENCE, _MAX_TRUNCATION_ERROR = 10, 0.3, 1.0, 0.1
 # A value within this many rounding errors of zero is taken to be zero.
 _ROUNDING_ERRORS = 32
 _ADVICE = "Check it with k_fold or replace_one."
@@ -358,6 +358,6 @@ def _why_inaccurate(response: Response, counts: np.ndarray) -> str | None:
         return f"it is dominated by graphs of high leverage ({leverage:.2f} on average)"
     if (divergence := shares @ response.divergences) > _MAX_DIVERGENCE:
         return f"leaving out one graph moves the measure far (a KL of {divergence:.1f} on average)"
-    if (error := response.truncation_error) > 10 * _RANK_TOLERANCE:
+    if (error := response.truncation_error) > _MAX_TRUNCATION_ERROR:
         return f"the low-rank approximation of the covariance may cause an error of {error:.0%}"
     return None

@@ -69,6 +69,19 @@ def test_a_start_inside_one_mode_does_not_converge(coins):
     assert simulate(problem, init=problem.cloud(np.tile(particle, (1024, 1)))).status == "trapped"
 
 
+@pytest.mark.parametrize("tolerance", [None, 10.0])
+def test_a_width_that_is_too_small_for_the_output_scale_is_not_converged(coins, tolerance):
+    def problem(scale):
+        return mf.Problem(coins, mf.GCN(output_bound=None, output_scale=scale), 10 / scale**2)
+
+    exact = mf.solve_gibbs(problem(100.0), tolerance=1e-2, progress=False).predictions
+    with pytest.warns(mf.ConvergenceWarning, match="width is too small.*num_particles"):
+        run = simulate(problem(100.0), num_particles=64, tolerance=tolerance)
+    assert run.status == "imprecise" and run.error == np.inf
+    assert rms(problem(100.0).predict(run.averaged) - exact) > rms(exact) / 2
+    assert simulate(problem(3.0), num_particles=64, tolerance=tolerance).converged
+
+
 def test_the_bias_of_euler_s_step_counts_as_error(easy):
     problem, exact = easy
     options = {"integrator": mf.EulerMaruyama(), "num_particles": 4096, "num_steps": 3000}

@@ -98,6 +98,20 @@ def test_a_cloud_whose_covariance_has_a_high_rank(kept, monkeypatch):
     assert gap.stderr == pytest.approx(terms.std(ddof=1) / 300**0.5, rel=1e-2)
 
 
+def test_a_rank_that_is_too_low_never_causes_a_large_error_without_a_warning(monkeypatch):
+    rng = np.random.default_rng(0)
+    data = random_graphs(rng, 300, 12, rng.choice([-1, 1], 300))
+    problem, params = mf.Problem(data, mf.GCN(), 2000.0), rng.normal(size=(700, 13))
+    exact, verdicts = dense_formula(problem, neuron_outputs(problem, params)).mean(), []
+    for rank in (2, 8, 16, 32, 128):
+        monkeypatch.setattr(linear_response, "_RANKS", (rank,))
+        with warnings.catch_warnings(action="ignore"):
+            gap = mf.gap.linear_response(problem, problem.cloud(params))
+        assert gap.warning or gap.value == pytest.approx(exact, rel=0.1)
+        verdicts.append("low-rank" in str(gap.warning))
+    assert verdicts[2] and not verdicts[-1]
+
+
 def test_the_skeleton_keeps_the_linear_response_of_a_large_cloud(monkeypatch):
     data = mf.CorePeriphery(num_features=2).sample(jax.random.key(0), 300)
     problem = mf.Problem(data, mf.GCN(), 100.0)
