@@ -14,7 +14,7 @@ import mfgnn as mf
 from mfgnn.graphs.splits import numpy_rng
 from mfgnn.report.style import GREY, new_figure, series
 
-FULL: dict[str, Any] = {"n": [4**k for k in range(3, 10)], "seeds": 8, "stiffness": 1e4}
+FULL: dict[str, Any] = {"n": [4**k for k in range(1, 10)], "seeds": 8, "stiffness": 1e4}
 QUICK: dict[str, Any] = {"n": [256, 1024, 4096], "seeds": 4, "stiffness": 1.0}
 OUTPUT_SCALE = 1000.0
 SOLVER: dict[str, Any] = {"tolerance": 0.2, "max_points": 2**14, "progress": False}

@@ -32,6 +32,8 @@ QUICK: dict[str, Any] = {
 }
 # Beyond this α the KL is in the hundreds, and one solve takes many minutes.
 MAX_ALPHA = 2000
+# With more graphs than this, a solve takes minutes from α = 1,000, and often fails.
+MAX_SMALL_DATA = 500
 # Smaller differences in the risk can come from the solver's noise.
 MIN_DIFFERENCE = 0.005
 SOLVER: dict[str, Any] = {"tolerance": 0.1, "num_particles": 2048, "max_moves": 32}
@@ -60,12 +62,13 @@ class Study:
     def solve(self, share: tuple[int, int] | None = None) -> xarray.Dataset:
         """A path of Gibbs measures for each γ and fold. What did not converge is NaN."""
         stiffness = np.array(self.sizes["stiffness"])
+        largest = MAX_ALPHA if len(self.data) <= MAX_SMALL_DATA else MAX_ALPHA / 10
 
         def measure(key: jax.Array, scale: float, fold: int) -> dict[str, Any]:
             alphas = stiffness / scale**2
             with warnings.catch_warnings(action="ignore"):
                 path = mf.gibbs_path(
-                    self.problem(scale, fold), alphas[alphas <= MAX_ALPHA], key=key, **SOLVER
+                    self.problem(scale, fold), alphas[alphas <= largest], key=key, **SOLVER
                 )
             predictions = np.full((len(alphas), len(self.data)), np.nan)
             kl = np.full(len(alphas), np.nan)
