@@ -26,7 +26,7 @@ from mfgnn.model.priors import Gaussian, Prior, Uniform
 from mfgnn.progress import Progress
 from mfgnn.report.tables import Table
 from mfgnn.selection.screening import Screened, Screening, rounded
-from mfgnn.status import ConvergenceWarning
+from mfgnn.status import ConvergenceWarning, Status
 
 MIN_GRAPHS = 4
 # Larger training sets are screened on a sample.
@@ -34,6 +34,8 @@ _MAX_SCREENED = 8192
 # An output scale this many times below the lazy one is tried too, where the kernel and the data are
 # small: node types × (dimension + 16), and graphs.
 _RICH_RATIO, _MAX_RICH_COST, _MAX_RICH_GRAPHS = 4, 4e4, 2000
+# It seldom wins and is much harder to solve, so it first gets a trial with these limits.
+_TRIAL_LIMITS = {"max_points": 2**14, "num_particles": 2048, "max_moves": 4}
 _TOLERANCE, _MAX_MOVES = 0.05, 32
 
 
@@ -46,7 +48,7 @@ class Candidate(NamedTuple):
     accuracy: float | None
     num_parameters: float
     method: str
-    """The status of a full solve, or ``lazy limit``. There γ is 1, so that α stands for α·γ²."""
+    """The status of a full solve, ``trial only``, or ``lazy limit``, where α stands for α·γ²."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -104,9 +106,9 @@ def select_model(
 
     1. About twenty choices of hops, filter, readout, degree bins and input scale are screened in
        the lazy limit, each along a path of the stiffness α·γ² as far as the solver can follow.
-    2. The best is solved in full by particles: at a large γ, where the neurons stay near the prior,
-       and on small data also at a smaller γ, where they begin to learn features.
-    3. If no solve converges, one more is made at a smaller α.
+    2. The best is solved in full by particles, at a large γ where the neurons stay near the prior.
+    3. If that fails, it is solved at a smaller α. Otherwise, on small data, a smaller γ is tried,
+       at which the neurons begin to learn features.
 
     Args:
         data: The training graphs, with two classes or one real target.
@@ -170,13 +172,14 @@ def select_model(
         "max_points": screened[0].max_points,
         "mesh": mesh,
         "key": key,
+        "progress": progress,
     }
-    solved = [
-        _solve(problem, progress=progress, **options)
-        for problem in _finalists(base, screening, screened[0], ratio, alpha, scale)
-    ]
-    if not (alpha or any(each.solution.converged for each in solved)):
-        solved.append(_solve(_less_stiff(solved[0], tolerance), progress=progress, **options))
+    first, rich = _finalists(base, screening, screened[0], ratio, alpha, scale)
+    solved = [_solve(first, **options)]
+    if not (solved[0].solution.converged or alpha):
+        solved.append(_solve(_less_stiff(solved[0], tolerance), **options))
+    elif rich is not None:
+        solved.append(_solve_if_better(rich, solved[0].candidate.risk, **options))
     solved.sort(key=lambda each: (not each.solution.converged, each.candidate.risk))
     problem, solution, response, _ = solved[0]
     if not solution.converged:
@@ -220,8 +223,8 @@ def _finalists(
     ratio: float,
     alpha: float | None,
     scale: float | None,
-) -> list[Problem]:
-    """The best network at its best stiffness, for each output scale that is to be tried."""
+) -> tuple[Problem, Problem | None]:
+    """The best network at its best stiffness; and at a smaller γ, if that is to be tried."""
     stiffness = ratio * best.best.stiffness
 
     def at(scale: float) -> Problem:
@@ -229,14 +232,14 @@ def _finalists(
         return resample(base, model=model, alpha=alpha or rounded(stiffness / scale**2))
 
     if alpha or scale:
-        return [at(scale or rounded(math.sqrt(stiffness / (alpha or 1))))]
+        return at(scale or rounded(math.sqrt(stiffness / (alpha or 1)))), None
     lazy_scale = math.sqrt(ratio) * screening.lazy_output_scale(best)
     # A model that has learned nothing is lazy at any scale.
     lazy_scale = max(lazy_scale, 1e-3 * math.sqrt(stiffness))
     lazy = at(rounded(lazy_scale))
     cost = lazy.embedding.cost * (best.model.dimension(base.schema.num_features) + 16)
     is_small = cost <= _MAX_RICH_COST and len(base.labels) <= _MAX_RICH_GRAPHS
-    return [lazy, at(rounded(lazy_scale / _RICH_RATIO))] if is_small else [lazy]
+    return lazy, at(rounded(lazy_scale / _RICH_RATIO)) if is_small else None
 
 
 def _less_stiff(failed: _Solved, tolerance: float) -> Problem:
@@ -257,6 +260,18 @@ def _solve(problem: Problem, **options: Any) -> _Solved:
     figures = response.risk, response.accuracy, float(response.leverages.sum())
     candidate = Candidate(model, problem.alpha, *figures, solution.status)
     return _Solved(problem, solution, response, candidate)
+
+
+def _solve_if_better(problem: Problem, risk_to_beat: float, **options: Any) -> _Solved:
+    """A trial with few particles and moves, and a full solve if only those kept it from winning."""
+    limits = {name: min(options[name] or limit, limit) for name, limit in _TRIAL_LIMITS.items()}
+    trial = _solve(problem, **options | limits)
+    is_limited = Status.parse(trial.solution.status) in (Status.IMPRECISE, Status.NOT_STATIONARY)
+    if is_limited and trial.candidate.risk < risk_to_beat:
+        return _solve(problem, **options)
+    if trial.solution.converged:
+        return trial
+    return trial._replace(candidate=trial.candidate._replace(method="trial only"))
 
 
 def _lazy_candidate(base: Problem, sample: GraphDataset, each: Screened, ratio: float) -> Candidate:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ import mfgnn as mf
 from mfgnn.embedding.embed import host_factors
 from mfgnn.selection import select as selecting
 from mfgnn.selection.lazy_limit import LazyLimit, _random_features
+from mfgnn.selection.select import Candidate
 
 KEY = jax.random.key(0)
 FIXED = {"hops": (0, 1), "filter": "sum", "readout": "sum", "input_scale": 0.5}
@@ -82,6 +84,42 @@ def test_a_failed_solve_is_repeated_at_a_smaller_alpha(monkeypatch):
     monkeypatch.setattr(selecting, "solve_gibbs", failing_once)
     chosen = select(TRAIN[0], output_scale=300.0, **FIXED)
     assert len(alphas) == 2 and chosen.problem.alpha == alphas[1] < 0.55 * alphas[0]
+
+
+def test_a_smaller_output_scale_wins_where_one_direction_of_many_matters():
+    features = np.random.default_rng(0).standard_normal((400, 1, 8))
+    targets = np.tanh(3 * features[:, 0, 0])
+    data = mf.GraphDataset.from_arrays(edges=[[]] * 400, features=features, labels=targets)
+    options = {"hops": (0,), "filter": "sum", "readout": "mean", "degree_bins": 0}
+    chosen = select(data[:200], **options)
+    rich, lazy, *_ = selecting.candidates_of(chosen)[0]
+    assert rich.model.output_scale < lazy.model.output_scale / 3 and chosen.solution.converged
+    rival = mf.Problem(data[:200], lazy.model, lazy.alpha, loss="squared")
+    measure = mf.solve_gibbs(rival, method="particles", tolerance=0.05, progress=False).measure
+    assert chosen.problem.risk(chosen.measure, data[200:]) < rival.risk(measure, data[200:])
+
+
+@pytest.mark.parametrize(
+    ("status", "risk", "methods"),
+    [
+        ("imprecise", 0.1, ["converged"] * 2),
+        ("imprecise", 0.9, ["trial only"]),
+        ("trapped", 0.1, ["trial only"]),
+    ],
+)
+def test_only_a_promising_trial_is_solved_in_full(monkeypatch, status, risk, methods):
+    def solve(problem, **options):
+        pools.append(options["max_points"])
+        found = status if len(pools) == 1 else "converged"
+        solution = SimpleNamespace(status=found, converged=found == "converged")
+        return selecting._Solved(problem, solution, None, Candidate(None, 1, risk, 1, 1, found))
+
+    pools = []
+    monkeypatch.setattr(selecting, "_solve", solve)
+    solved = selecting._solve_if_better(
+        None, 0.5, max_points=2**17, num_particles=None, max_moves=32
+    )
+    assert pools == [2**14, 2**17][: len(methods)] and solved.candidate.method == methods[-1]
 
 
 def test_graphs_without_features_get_degree_bins():
