@@ -244,9 +244,13 @@ def _finalists(
 
 def _less_stiff(failed: _Solved, tolerance: float) -> Problem:
     """The problem at an α where the solver's error, which grows about as √α, is within reach."""
-    allowed = tolerance * max(np.abs(failed.solution.predictions).max(), 1)
-    factor = np.clip((allowed / failed.solution.error) ** 2 / 2, 0.1, 0.5)
+    factor = np.clip(0.5 / _excess_error(failed.solution, tolerance) ** 2, 0.1, 0.5)
     return failed.problem.replace(alpha=rounded(factor * failed.problem.alpha))
+
+
+def _excess_error(solution: GibbsSolution, tolerance: float) -> float:
+    """The solver's error as a multiple of what the tolerance allows."""
+    return solution.error / (tolerance * max(np.abs(solution.predictions).max(), 1))
 
 
 def _solve(problem: Problem, **options: Any) -> _Solved:
@@ -266,7 +270,12 @@ def _solve_if_better(problem: Problem, risk_to_beat: float, **options: Any) -> _
     """A trial with few particles and moves, and a full solve if only those kept it from winning."""
     limits = {name: min(options[name] or limit, limit) for name, limit in _TRIAL_LIMITS.items()}
     trial = _solve(problem, **options | limits)
-    is_limited = Status.parse(trial.solution.status) in (Status.IMPRECISE, Status.NOT_STATIONARY)
+    status = Status.parse(trial.solution.status)
+    is_limited = status is Status.NOT_STATIONARY
+    if status is Status.IMPRECISE:
+        # The Monte Carlo error falls as the inverse root of the number of particles.
+        gain = math.sqrt(options["max_points"] / trial.solution.num_points)
+        is_limited = _excess_error(trial.solution, options["tolerance"]) <= gain
     if is_limited and trial.candidate.risk < risk_to_beat:
         return _solve(problem, **options)
     if trial.solution.converged:

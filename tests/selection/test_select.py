@@ -100,24 +100,28 @@ def test_a_smaller_output_scale_wins_where_one_direction_of_many_matters():
 
 
 @pytest.mark.parametrize(
-    ("status", "risk", "methods"),
+    ("status", "error", "risk", "methods"),
     [
-        ("imprecise", 0.1, ["converged"] * 2),
-        ("imprecise", 0.9, ["trial only"]),
-        ("trapped", 0.1, ["trial only"]),
+        ("imprecise", 0.25, 0.1, ["converged"] * 2),
+        # Eight times the particles leave 0.3/√8 = 0.106, where 0.1 is allowed.
+        ("imprecise", 0.3, 0.1, ["trial only"]),
+        ("imprecise", 0.25, 0.9, ["trial only"]),
+        ("not stationary", np.inf, 0.1, ["converged"] * 2),
+        ("trapped", np.inf, 0.1, ["trial only"]),
     ],
 )
-def test_only_a_promising_trial_is_solved_in_full(monkeypatch, status, risk, methods):
+def test_only_a_promising_trial_is_solved_in_full(monkeypatch, status, error, risk, methods):
     def solve(problem, **options):
         pools.append(options["max_points"])
         found = status if len(pools) == 1 else "converged"
-        solution = SimpleNamespace(status=found, converged=found == "converged")
+        figures = {"error": error, "predictions": [2.0], "num_points": pools[-1]}
+        solution = SimpleNamespace(status=found, converged=found == "converged", **figures)
         return selecting._Solved(problem, solution, None, Candidate(None, 1, risk, 1, 1, found))
 
     pools = []
     monkeypatch.setattr(selecting, "_solve", solve)
     solved = selecting._solve_if_better(
-        None, 0.5, max_points=2**17, num_particles=None, max_moves=32
+        None, 0.5, max_points=2**17, num_particles=None, max_moves=32, tolerance=0.05
     )
     assert pools == [2**14, 2**17][: len(methods)] and solved.candidate.method == methods[-1]
 
