@@ -128,7 +128,10 @@ def draw_margins(
 
     combine = np.subtract if is_regression else margin
     values = {name: combine(*pair).ravel() for name, pair in pairs.items()}
-    bins = np.histogram_bin_edges(np.concatenate(list(values.values())), 30).tolist()
+    edges = np.histogram_bin_edges(np.concatenate(list(values.values())), 30)
+    # An edge at zero, so that no bin mixes right and wrong predictions.
+    width = edges[1] - edges[0]
+    bins = (width * np.arange(edges[0] // width, edges[-1] // width + 2)).tolist()
     for (name, margins), color in zip(values.items(), COLORS, strict=False):
         # One polygon is drawn much faster than thirty bars.
         ax.hist(
