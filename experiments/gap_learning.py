@@ -91,8 +91,8 @@ def main(options: Options) -> xarray.Dataset:
     right.plot(n, means["parameters"], color=GREY, linewidth=1, label="effective parameters")
     left.set(xlabel="n", ylabel="gap", xscale="log", yscale="log")
     right.set(xlabel="n", ylabel="n × gap, with 95% intervals", xscale="log", ylim=(0, None))
-    for ax in (left, right):
-        ax.legend(frameon=False, fontsize=9)
+    left.legend(frameon=False, fontsize=9)
+    right.legend(frameon=False, fontsize=9, loc="lower right")
     report(options.folder("gap_learning"), {"gaps": table}, findings, figure)
     return results
 
