@@ -32,8 +32,9 @@ QUICK: dict[str, Any] = {
 }
 # Beyond this α the KL is in the hundreds, and one solve takes many minutes.
 MAX_ALPHA = 2000
-# With more graphs than this, a solve takes minutes from α = 1,000, and often fails.
-MAX_SMALL_DATA = 500
+# With more graphs than the first, a solve takes minutes and often fails once α or α·γ is over the
+# second.
+MAX_SMALL_DATA, LARGE_DATA_LIMIT = 500, 200
 # Smaller differences in the risk can come from the solver's noise.
 MIN_DIFFERENCE = 0.005
 SOLVER: dict[str, Any] = {"tolerance": 0.1, "num_particles": 2048, "max_moves": 32}
@@ -62,10 +63,11 @@ class Study:
     def solve(self, share: tuple[int, int] | None = None) -> xarray.Dataset:
         """A path of Gibbs measures for each γ and fold. What did not converge is NaN."""
         stiffness = np.array(self.sizes["stiffness"])
-        largest = MAX_ALPHA if len(self.data) <= MAX_SMALL_DATA else MAX_ALPHA / 10
+        is_small = len(self.data) <= MAX_SMALL_DATA
 
         def measure(key: jax.Array, scale: float, fold: int) -> dict[str, Any]:
             alphas = stiffness / scale**2
+            largest = MAX_ALPHA if is_small else LARGE_DATA_LIMIT / max(scale, 1)
             with warnings.catch_warnings(action="ignore"):
                 path = mf.gibbs_path(
                     self.problem(scale, fold), alphas[alphas <= largest], key=key, **SOLVER
