@@ -17,7 +17,7 @@ from mfgnn.status import Status, first_failure
 # Without a tolerance, a run aims at the first effective sample size. It then goes on, up to the
 # second, until √width × its error is this fraction of the rms prediction (or of 0.5, if more).
 TARGET_SAMPLES, _MAX_SAMPLES = 64, 400
-_RELATIVE_ERROR, _MIN_SCALE = 1 / 3, 0.5
+_RELATIVE_ERROR, MIN_SCALE = 1 / 3, 0.5
 # A cloud is trapped if its particles relax this many times more slowly than on the prior, and
 # their autocorrelation has fallen by less than this while the run doubled in length.
 _MAX_SLOWDOWN, _MIN_DECAY = 30, 0.1
@@ -52,7 +52,7 @@ class ConvergenceTest:
         stays_correlated: Whether the autocorrelation is high and has stopped falling.
         averages_annealing: Whether the average includes steps at another α.
         misses_tolerance: Whether the error is above the tolerance.
-        is_too_narrow: Whether one cloud's predictions fluctuate by more than the labels' size.
+        is_too_narrow: Whether the fluctuation of one cloud's predictions biases their average.
         uses_minibatches: Whether the force is noisy.
     """
 
@@ -114,7 +114,7 @@ class Assessment:
         error: Of the time average.
         scale: The rms prediction.
         fluctuation: The rms distance of one cloud's predictions from their mean over time.
-        labels: Those of the problem.
+        is_too_narrow: Whether that biases the mean.
         num_particles: The width h.
     """
 
@@ -129,14 +129,14 @@ class Assessment:
         error: Error,
         scale: float,
         fluctuation: float,
-        labels: np.ndarray,
+        is_too_narrow: bool,
         num_particles: int,
     ) -> None:
         settings, check = controller.settings, controller.checks[-1]
         burn_in = controller.burn_in(step)
         self.settings, self.controller, self.step = settings, controller, step
         self.error, self.scale, self.fluctuation = error, scale, fluctuation
-        default_error = _RELATIVE_ERROR / math.sqrt(num_particles) * max(scale, _MIN_SCALE)
+        default_error = _RELATIVE_ERROR / math.sqrt(num_particles) * max(scale, MIN_SCALE)
         self.target_error = settings.tolerance or default_error
         self._unstable_checks = controller.unstable_after(min(burn_in, step - 1))
         bias = check.nominal_bias(settings.integrator, controller.prior)
@@ -151,8 +151,7 @@ class Assessment:
             stays_correlated=self._stays_correlated(),
             averages_annealing=burn_in < settings.annealed or step <= settings.annealed,
             misses_tolerance=not error.total <= (settings.tolerance or math.inf),
-            # The loss is then averaged over noise that changes its shape, which biases the mean.
-            is_too_narrow=fluctuation > max(math.sqrt(np.mean(np.square(labels, dtype=float))), 1),
+            is_too_narrow=is_too_narrow,
             uses_minibatches=settings.batch_size is not None,
         )
 

@@ -33,7 +33,7 @@ from jax.sharding import Mesh
 
 from mfgnn.arguments import random_key
 from mfgnn.arrays import evenly_spaced, is_traced, is_tracing, take, to_host
-from mfgnn.dynamics import stationarity, steps, trapping
+from mfgnn.dynamics import stationarity, steps, trapping, width
 from mfgnn.dynamics.average import Average
 from mfgnn.dynamics.checkpoints import Checkpoints
 from mfgnn.dynamics.convergence import Assessment, ConvergenceTest
@@ -335,7 +335,9 @@ class Simulation:
                 error=average.error(check.nominal_bias(settings.integrator, self.problem.prior)),
                 scale=average.scale(),
                 fluctuation=average.fluctuation(),
-                labels=np.asarray(self.problem.labels),
+                is_too_narrow=width.is_too_narrow(
+                    self.kernel.forces, self.state.params, average, np.asarray(self.problem.labels)
+                ),
                 num_particles=self.start.num_particles,
             )
         may_stop = settings.num_steps is None and self._is_at_scheduled_check

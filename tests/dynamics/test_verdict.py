@@ -82,6 +82,18 @@ def test_a_width_that_is_too_small_for_the_output_scale_is_not_converged(coins, 
     assert simulate(problem(3.0), num_particles=64, tolerance=tolerance).converged
 
 
+@pytest.mark.filterwarnings("ignore::mfgnn.ConvergenceWarning")
+@pytest.mark.parametrize(("loss", "is_biased"), [(mf.Logistic(), True), (mf.Squared(), False)])
+def test_a_fluctuation_below_the_labels_counts_where_it_biases(coins, loss, is_biased):
+    model = mf.GCN(output_bound=None, output_scale=28.0)
+    problem = mf.Problem(coins, model, 100 / 28**2, loss=loss)
+    exact = mf.solve_gibbs(problem, tolerance=1e-2, progress=False).predictions
+    run = simulate(problem, num_particles=64, num_steps=60_000)
+    assert (rms(problem.predict(run.averaged) - exact) > 0.05 * rms(exact)) == is_biased
+    assert run.status == ("imprecise" if is_biased else "converged")
+    assert ("width is too small" in run.message) == is_biased
+
+
 def test_the_bias_of_euler_s_step_counts_as_error(easy):
     problem, exact = easy
     options = {"integrator": mf.EulerMaruyama(), "num_particles": 4096, "num_steps": 3000}
