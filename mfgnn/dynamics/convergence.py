@@ -182,7 +182,8 @@ class Assessment:
             heated = bool(self.test.relative_heating > 1)
             return status == Status.TRAPPED or self.controller.stays_unstable(heated=heated)
         if self.test.is_too_narrow:
-            return self.test.mixing.ess >= TARGET_SAMPLES
+            # In a short run, what is left of the transient inflates the fluctuation.
+            return self.test.mixing.ess >= _MAX_SAMPLES
         if self.settings.tolerance is not None:
             if status == Status.IMPRECISE and self.excess_heating > 1:
                 return self.settings.step_size is not None
