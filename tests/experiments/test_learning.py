@@ -28,11 +28,13 @@ def test_the_particles_are_within_their_error(quick):
     assert (results["true"] < 3 * results["reported"]).all()
 
 
-def test_the_kl_falls_as_the_square_of_the_output_scale_and_the_gap_grows_with_stiffness(quick):
+def test_the_kl_falls_as_the_square_of_the_output_scale_and_the_training_risk_with_stiffness(quick):
     results = quick(regimes)
     rich, lazy = (results["kl"] * results["scale"] ** 2).isel(stiffness=0).values
     assert rich == pytest.approx(lazy, rel=0.1)
-    assert (results["gap"].diff("stiffness") > 0).all()
+    assert ((results["risk"] - results["gap"]).diff("stiffness") < 0).all()
+    # Each of two folds is fitted best by its own Gibbs measure, so their gaps have a positive sum.
+    assert (results["gap"] > 0).all()
 
 
 def test_both_estimates_of_the_gap_reach_one_over_n(quick):
