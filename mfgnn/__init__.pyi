@@ -22,6 +22,7 @@ from .graphs.generators import CorePeriphery as CorePeriphery
 from .graphs.generators import ErdosRenyi as ErdosRenyi
 from .graphs.generators import StochasticBlockModel as StochasticBlockModel
 from .graphs.loading import load as load
+from .graphs.nodes import NodeDataset as NodeDataset
 from .learners.base import Fit as Fit
 from .learners.base import Learner as Learner
 from .learners.exact import Exact as Exact
@@ -47,6 +48,8 @@ from .model.neuron import flax_neuron as flax_neuron
 from .model.priors import Gaussian as Gaussian
 from .model.priors import Prior as Prior
 from .model.priors import Uniform as Uniform
+from .model.vector_losses import Softmax as Softmax
+from .model.vector_losses import VectorLoss as VectorLoss
 from .report.plots import plot_cloud as plot_cloud
 from .report.plots import plot_density as plot_density
 from .report.plots import plot_distance as plot_distance

@@ -1,16 +1,21 @@
 """Unpadded ``jraph.GraphsTuple`` batches of simple undirected graphs, in NumPy.
 
-Every edge is there once in each direction, sorted by sender and then by receiver.
+Every edge is there once in each direction, sorted by sender and then by receiver. ``edges`` is
+None, or a dict with ``"weights"`` (only if some weight is not 1), ``"features"`` or both. The
+``nodes`` of a single graph may be a ``scipy.sparse.csr_array``.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jraph
 import numpy as np
+import scipy.sparse
 
 from mfgnn.errors import InputError
 
 MAX_ENTRIES = 2**31 - 1
+WEIGHTS, FEATURES = "weights", "features"
 
 
 def offsets(sizes: np.ndarray) -> np.ndarray:
@@ -25,39 +30,110 @@ def concatenate_ranges(first: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return positions
 
 
+def edge_weights(graphs: jraph.GraphsTuple) -> Any:
+    """The weight of each directed entry, or None if all are 1. The batch may be traced."""
+    return graphs.edges.get(WEIGHTS) if isinstance(graphs.edges, Mapping) else None
+
+
+def edge_features(graphs: jraph.GraphsTuple) -> Any:
+    """The features of each directed entry, or None. The batch may be traced."""
+    return graphs.edges.get(FEATURES) if isinstance(graphs.edges, Mapping) else None
+
+
+def degrees(graphs: jraph.GraphsTuple) -> np.ndarray:
+    """The sum of the edge weights at each node, in float64 on the host."""
+    sums = np.bincount(graphs.senders, edge_weights(graphs), int(np.sum(graphs.n_node)))
+    return sums.astype(np.float64, copy=False)
+
+
+def edge_codes(senders: np.ndarray, receivers: np.ndarray, num_nodes: int) -> np.ndarray:
+    """One integer for each edge, in the order of senders and then of receivers."""
+    codes = senders.astype(np.int64)
+    codes *= num_nodes
+    return np.add(codes, receivers, out=codes, dtype=np.int64)
+
+
+def edge_ends(codes: np.ndarray, num_nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of `edge_codes`, in int32."""
+    ends = np.empty(len(codes), np.int32), np.empty(len(codes), np.int32)
+    return np.divmod(codes, num_nodes, out=ends, casting="unsafe")
+
+
+def has_reverse(senders: np.ndarray, receivers: np.ndarray, num_nodes: int) -> np.ndarray:
+    """Whether each edge is also listed the other way round."""
+    codes = np.sort(edge_codes(senders, receivers, num_nodes))
+    reverse = edge_codes(receivers, senders, num_nodes)
+    return codes.take(np.searchsorted(codes, reverse), mode="clip") == reverse
+
+
 def to_simple_undirected(
     senders: np.ndarray, receivers: np.ndarray, num_nodes: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sorted edges in both directions, with duplicates merged and self-loops dropped."""
-    # Each edge is encoded as one integer, so that it can be sorted in place.
-    codes = np.minimum(senders, receivers).astype(np.int64)
-    codes *= num_nodes
-    codes += np.maximum(senders, receivers)
+    codes = edge_codes(np.minimum(senders, receivers), np.maximum(senders, receivers), num_nodes)
     codes = codes[senders != receivers]
     codes.sort()
     codes = codes[np.diff(codes, prepend=-1) != 0]
-    codes = np.concatenate([codes, codes % num_nodes * num_nodes + codes // num_nodes])
+    codes = np.concatenate([codes, edge_codes(*edge_ends(codes, num_nodes)[::-1], num_nodes)])
     codes.sort()
-    return (codes // num_nodes).astype(np.int32), (codes % num_nodes).astype(np.int32)
+    return edge_ends(codes, num_nodes)
 
 
 def pack(
-    nodes: np.ndarray, senders: np.ndarray, receivers: np.ndarray, n_node: np.ndarray
+    nodes: Any,
+    senders: np.ndarray,
+    receivers: np.ndarray,
+    n_node: np.ndarray,
+    weights: np.ndarray | None = None,
+    features: np.ndarray | None = None,
 ) -> jraph.GraphsTuple:
     """A read-only batch, from edges that are already simple and sorted."""
-    check_size(len(nodes), len(senders))
-    senders = senders.astype(np.int32, copy=False)
+    check_size(nodes.shape[0], len(senders))
+    nodes, senders = nodes.astype(np.float32, copy=False), senders.astype(np.int32, copy=False)
     n_edge = np.diff(np.searchsorted(senders, np.cumsum(n_node, dtype=np.int32)), prepend=0)
-    arrays = {
-        "nodes": nodes.astype(np.float32, copy=False),
+    indices = {
         "senders": senders,
         "receivers": receivers.astype(np.int32, copy=False),
         "n_node": n_node.astype(np.int32),
         "n_edge": n_edge.astype(np.int32),
     }
-    for array in arrays.values():
+    edges = {}
+    if weights is not None and np.any(weights != 1):
+        edges[WEIGHTS] = weights.astype(np.float32, copy=False)
+    if features is not None and features.shape[1]:
+        edges[FEATURES] = features.astype(np.float32, copy=False)
+    for array in (*stored_arrays(nodes), *indices.values(), *edges.values()):
         array.flags.writeable = False
-    return jraph.GraphsTuple(edges=None, globals=None, **arrays)
+    return jraph.GraphsTuple(nodes=nodes, edges=edges or None, globals=None, **indices)
+
+
+def stored_arrays(nodes: Any) -> tuple[np.ndarray, ...]:
+    """The arrays that hold a dense or CSR matrix of node features."""
+    return (nodes.data, nodes.indices, nodes.indptr) if scipy.sparse.issparse(nodes) else (nodes,)
+
+
+def defining_arrays(graphs: jraph.GraphsTuple) -> list[np.ndarray]:
+    """All that the built-in networks see of a batch, in types that do not depend on its source."""
+    arrays, nodes = [graphs.n_node, graphs.senders, graphs.receivers], graphs.nodes
+    if scipy.sparse.issparse(nodes):
+        structure = (nodes.shape, nodes.indptr, nodes.indices)
+        arrays += [*(np.asarray(part, np.int64) for part in structure), nodes.data]
+    else:
+        arrays.append(nodes)
+    return arrays if (weights := edge_weights(graphs)) is None else [*arrays, weights]
+
+
+def are_equal(first: jraph.GraphsTuple, second: jraph.GraphsTuple) -> bool:
+    """Whether two batches have the same edges, weights and node features."""
+    ours, theirs = defining_arrays(first), defining_arrays(second)
+    return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+
+
+def squared_norms(nodes: Any) -> np.ndarray:
+    """The squared norm of each row of a dense or sparse matrix, in float64."""
+    if scipy.sparse.issparse(nodes):
+        return nodes.astype(np.float64).power(2).sum(axis=1)
+    return np.einsum("ij,ij->i", nodes, nodes, dtype=np.float64)
 
 
 def take(graphs: jraph.GraphsTuple, indices: np.ndarray) -> jraph.GraphsTuple:
@@ -68,13 +144,28 @@ def take(graphs: jraph.GraphsTuple, indices: np.ndarray) -> jraph.GraphsTuple:
     edges = concatenate_ranges(offsets(graphs.n_edge)[indices], n_edge)
     shift = np.repeat((offsets(n_node) - first_node).astype(np.int32), n_edge)
     nodes = graphs.nodes.take(concatenate_ranges(first_node, n_node), axis=0)
-    return pack(nodes, graphs.senders[edges] + shift, graphs.receivers[edges] + shift, n_node)
+    values = {name: array.take(edges, axis=0) for name, array in (graphs.edges or {}).items()}
+    senders, receivers = graphs.senders[edges] + shift, graphs.receivers[edges] + shift
+    return pack(nodes, senders, receivers, n_node, **values)
 
 
-def concatenate(batches: Sequence[jraph.GraphsTuple]) -> jraph.GraphsTuple:
-    """Concatenates batches."""
-    batch = jraph.batch_np(batches)
-    return pack(batch.nodes, batch.senders, batch.receivers, batch.n_node)
+def concatenate(
+    batches: Sequence[jraph.GraphsTuple], *, features: bool = True
+) -> jraph.GraphsTuple:
+    """Concatenates batches. Edge features are kept if ``features`` and every batch has them."""
+    batch = jraph.batch_np([part._replace(edges=None) for part in batches])
+    values = {}
+    if any(edge_weights(part) is not None for part in batches):
+        values[WEIGHTS] = np.concatenate([weights_or_ones(part) for part in batches])
+    if features and all(edge_features(part) is not None for part in batches):
+        values[FEATURES] = np.concatenate([edge_features(part) for part in batches])
+    return pack(batch.nodes, batch.senders, batch.receivers, batch.n_node, **values)
+
+
+def weights_or_ones(graphs: jraph.GraphsTuple) -> np.ndarray:
+    """The weight of each directed entry of a batch on the host, weighted or not."""
+    weights = edge_weights(graphs)
+    return np.ones(len(graphs.senders), np.float32) if weights is None else weights
 
 
 def check_size(num_nodes: int, num_entries: int) -> None:

@@ -1,25 +1,24 @@
-"""A data set of graphs with one target each."""
+"""A data set whose examples are whole graphs."""
 
 import dataclasses
-import hashlib
 from collections.abc import Iterable, Sequence
-from typing import Any, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
-import jax
 import jraph
 import numpy as np
 
-from mfgnn.arguments import count
-from mfgnn.errors import InputError
-from mfgnn.graphs import batches, splits, targets
-from mfgnn.graphs.preprocessing import Options, RawGraphs, apply_labels, preprocess
-from mfgnn.graphs.readers import arrays, converters
-from mfgnn.graphs.schema import Schema, Symbol
+from mfgnn.errors import warn
+from mfgnn.graphs import batches
+from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.base import with_numeric_targets as with_numeric_targets
+from mfgnn.graphs.preprocessing import Options
+from mfgnn.graphs.readers import arrays, jraph_batches, networkx_graphs, pyg
+from mfgnn.graphs.schema import Schema
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class GraphDataset:
-    """An immutable data set of simple undirected graphs, with one target for each graph.
+class GraphDataset(Dataset):
+    """An immutable data set of simple undirected graphs, with a label for each graph.
 
     Build one with `load`, with the ``sample`` method of a generator such as `CorePeriphery`, or
     with a ``from_`` method. Indexing with an integer, a slice, a list of indices or a mask returns
@@ -27,12 +26,17 @@ class GraphDataset:
 
     Attributes:
         graphs: An unpadded ``jraph.GraphsTuple`` of NumPy arrays, with every edge once in each
-            direction.
+            direction. Its ``edges`` are None, or a dict with ``"weights"`` (if some weight is not
+            1), ``"features"`` (real attributes, then one-hot edge labels) or both.
         labels: The targets: ±1 for two classes (the larger raw value is +1), 0 … k − 1 for k > 2
-            classes, the values themselves for regression, and NaN for unlabelled graphs.
-        raw_labels: The labels as they were given.
+            classes, and the values themselves for regression, in one column per target if there
+            are several. A missing label is NaN.
+        raw_labels: The labels as they were given, with NaN or None where one is missing.
         schema: The meaning of the feature columns, and the map from raw classes to labels.
         name: The name of the data set in tables and figures.
+        splits: The indices of the graphs in ``"train"``, ``"valid"`` and ``"test"``, if the source
+            gives them. A subset has none.
+        ids: The name of each graph in the source, or None if it has no names.
 
     Examples:
         >>> data = mf.CorePeriphery().sample(jax.random.key(0), 20)
@@ -42,22 +46,7 @@ class GraphDataset:
         80
     """
 
-    graphs: jraph.GraphsTuple
-    labels: np.ndarray
-    raw_labels: np.ndarray
-    schema: Schema
-    name: str = "graphs"
-
-    def __post_init__(self) -> None:
-        self.labels.flags.writeable = self.raw_labels.flags.writeable = False
-
-    def __len__(self) -> int:
-        """Counts the graphs.
-
-        Returns:
-            The number of graphs.
-        """
-        return len(self.labels)
+    example_name: ClassVar[str] = "graph"
 
     def __repr__(self) -> str:
         return (
@@ -66,217 +55,10 @@ class GraphDataset:
             f"{self.schema.describe_targets()})"
         )
 
-    def __getitem__(self, selection: Any) -> "GraphDataset":
-        """Selects graphs.
-
-        Args:
-            selection: An integer, a slice, a list of indices (which may repeat) or a boolean mask.
-
-        Returns:
-            A data set of the selected graphs. An integer gives a data set of one graph.
-
-        Raises:
-            IndexError: If an index is out of range.
-            ValueError: If the selection is empty.
-        """
-        indices = _as_indices(selection, len(self))
-        graphs = batches.take(self.graphs, indices)
-        return GraphDataset(
-            graphs, self.labels[indices], self.raw_labels[indices], self.schema, self.name
-        )
-
     @property
-    def num_features(self) -> int:
-        """The number of feature columns."""
-        return self.graphs.nodes.shape[1]
-
-    @property
-    def num_nodes(self) -> int:
-        """The number of nodes in all graphs together."""
-        return len(self.graphs.nodes)
-
-    @property
-    def num_edges(self) -> int:
-        """The number of undirected edges in all graphs together."""
-        return len(self.graphs.senders) // 2
-
-    @property
-    def classes(self) -> tuple[Symbol, ...] | None:
-        """The raw classes in the order of their labels, or None for real-valued targets."""
-        return self.schema.classes
-
-    def describe(self) -> dict[str, Any]:
-        """Computes summary statistics.
-
-        Returns:
-            A dict of JSON values: the numbers of graphs, nodes, edges, features and isolated nodes;
-            the minimum, mean and maximum of the graph sizes and degrees; and the class counts or
-            the range of the targets. ``max_degree_ratio`` is the largest value over the graphs of
-            (maximum degree + 1) / (minimum degree + 1).
-        """
-        graphs, labels, schema = self.graphs, self.labels, self.schema
-        degrees = np.bincount(graphs.senders, minlength=self.num_nodes)
-        first = batches.offsets(graphs.n_node)
-        ratios = np.maximum.reduceat(degrees + 1, first) / np.minimum.reduceat(degrees + 1, first)
-        known = labels[~np.isnan(labels)]
-        classes = schema.classes
-        counts = [int(np.sum(known == label)) for label in targets.class_labels(classes or ())]
-        squared_norms = np.einsum("ij,ij->i", graphs.nodes, graphs.nodes, dtype=np.float64)
-        return {
-            "name": self.name,
-            "num_graphs": len(labels),
-            "num_nodes": self.num_nodes,
-            "num_edges": self.num_edges,
-            "nodes_per_graph": _min_mean_max(graphs.n_node),
-            "degree": _min_mean_max(degrees),
-            "max_degree_ratio": float(ratios.max()),
-            "isolated_nodes": int(np.sum(degrees == 0)),
-            "edgeless_graphs": int(np.sum(graphs.n_edge == 0)),
-            "num_features": schema.num_features,
-            "features": schema.describe_features(),
-            "max_feature_norm": float(np.sqrt(squared_norms.max())),
-            "classes": None if classes is None else list(classes),
-            "class_counts": None if classes is None else counts,
-            "targets": _min_mean_max(known) if classes is None and known.size else None,
-        }
-
-    def fingerprint(self) -> str:
-        """Hashes the graphs, features and labels, in their order.
-
-        Returns:
-            A SHA-256 digest in hexadecimal. The names of the data set, its columns and its classes
-            do not affect it.
-        """
-        graphs = self.graphs
-        digest = hashlib.sha256()
-        for array in (graphs.n_node, graphs.senders, graphs.receivers, graphs.nodes, self.labels):
-            digest.update(str(array.shape).encode())
-            digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()
-
-    def split(
-        self, fraction: float, *, key: jax.Array, stratify: bool = False
-    ) -> tuple["GraphDataset", "GraphDataset"]:
-        """Splits the graphs at random into a training set and a test set.
-
-        Args:
-            fraction: The share of the training set, which has ``round(fraction * len(self))``
-                graphs.
-            key: A JAX random key. The draw is made on the host, so not inside ``jit`` or ``vmap``.
-            stratify: Whether to keep the class proportions in both parts. The parts are then not
-                i.i.d. samples.
-
-        Returns:
-            The training set and the test set, both shuffled.
-
-        Raises:
-            ValueError: If one part would be empty.
-
-        Examples:
-            >>> data = mf.CorePeriphery().sample(jax.random.key(0), 20)
-            >>> train, test = data.split(0.7, key=jax.random.key(1))
-            >>> len(train), len(test)
-            (14, 6)
-        """
-        train, test = splits.split_indices(self._strata(stratify), fraction, key)
-        return self[train], self[test]
-
-    def folds(
-        self, k: int, *, key: jax.Array, stratify: bool = False
-    ) -> list[tuple["GraphDataset", "GraphDataset"]]:
-        """Splits the graphs at random for k-fold cross-validation.
-
-        Args:
-            k: The number of folds, from 2 to the number of graphs.
-            key: A JAX random key.
-            stratify: Whether to spread every class evenly over the folds.
-
-        Returns:
-            k pairs ``(train, test)``. Every graph is in exactly one test set.
-        """
-        folds = splits.fold_indices(self._strata(stratify), k, key)
-        return [(self[train], self[test]) for train, test in folds]
-
-    def sample(self, key: jax.Array, n: int) -> "GraphDataset":
-        """Draws graphs uniformly with replacement, so that a data set can serve as a population.
-
-        Args:
-            key: A JAX random key.
-            n: The number of graphs.
-
-        Returns:
-            A data set of n graphs.
-        """
-        size = count("The number of graphs", n)
-        return self[splits.numpy_rng(key).integers(len(self), size=size)]
-
-    def with_labels(self, labels: Any, *, regression: bool = False) -> "GraphDataset":
-        """Replaces the labels.
-
-        Args:
-            labels: One raw class or real target for each graph.
-            regression: Whether integer labels are real-valued targets and not classes.
-
-        Returns:
-            The same graphs with these labels, and with the classes found among them.
-        """
-        raw = targets.check_targets(labels, len(self), self.name)
-        return self._relabel(raw, targets.fit_classes(self.schema, raw, regression=regression))
-
-    def select_classes(self, first: Symbol, second: Symbol) -> "GraphDataset":
-        """Makes a binary task from two of the classes.
-
-        Args:
-            first: A raw class.
-            second: Another raw class.
-
-        Returns:
-            The graphs of these two classes. The larger class has the label +1, the other −1.
-
-        Raises:
-            ValueError: If no graph has one of the classes, or the targets are real-valued.
-        """
-        schema = targets.select_classes(self.schema, self.raw_labels, first, second)
-        return self._relabel(self.raw_labels, schema)
-
-    def one_vs_rest(self, positive: Symbol) -> "GraphDataset":
-        """Makes a binary task of one class against all the others.
-
-        Args:
-            positive: A raw class.
-
-        Returns:
-            All graphs, with the label +1 if they have this class and −1 if not.
-
-        Raises:
-            ValueError: If no graph has the class, or the targets are real-valued.
-        """
-        schema = targets.one_vs_rest(self.schema, self.raw_labels, positive)
-        return self._relabel(self.raw_labels, schema)
-
-    @classmethod
-    def concatenate(cls, datasets: Iterable["GraphDataset"]) -> "GraphDataset":
-        """Concatenates data sets.
-
-        Args:
-            datasets: Data sets with the same feature columns and classes.
-
-        Returns:
-            All their graphs in order, under the name of the first data set.
-
-        Raises:
-            ValueError: If the columns or classes differ. Load the later sets with ``like=``.
-        """
-        parts = list(datasets)
-        if not parts:
-            raise InputError("There is no data set to concatenate.")
-        schema = next((part.schema for part in parts if not part.schema.is_plain), parts[0].schema)
-        for part in parts:
-            schema.check_compatible(part.schema)
-        graphs = batches.concatenate([part.graphs for part in parts])
-        labels = np.concatenate([part.labels for part in parts])
-        raw_labels = np.concatenate([part.raw_labels for part in parts])
-        return cls(graphs, labels, raw_labels, schema, parts[0].name)
+    def example_sizes(self) -> np.ndarray:
+        """The number of nodes in each graph."""
+        return self.graphs.n_node
 
     @classmethod
     def from_arrays(
@@ -285,6 +67,8 @@ class GraphDataset:
         adjacency: Iterable[Any] | None = None,
         edges: Iterable[Any] | None = None,
         num_nodes: Iterable[int] | None = None,
+        weights: Iterable[Any] | None = None,
+        edge_features: Iterable[Any] | None = None,
         features: Iterable[Any] | None = None,
         node_labels: Iterable[Any] | None = None,
         labels: Any = None,
@@ -296,12 +80,17 @@ class GraphDataset:
         Edges are made undirected, duplicates are merged and self-loops are dropped.
 
         Args:
-            adjacency: Square matrices, dense or SciPy sparse. Give either these or ``edges``.
+            adjacency: Square matrices of edge weights, dense or SciPy sparse. Give either these or
+                ``edges``.
             edges: Arrays of shape (edges, 2), with the nodes of each graph numbered from 0.
             num_nodes: The graph sizes. Needed only if no other argument determines them.
+            weights: One non-negative weight for each row of ``edges``. A weight of 0 is no edge,
+                and an edge that is listed with several weights gets the largest.
+            edge_features: Real values for each row of ``edges``, for your own neurons.
             features: Real values of shape (nodes, columns) or (nodes,).
             node_labels: Categories of shape (nodes,) or (nodes, columns), to be one-hot encoded.
-            labels: Raw classes or real targets. Without them the graphs serve only for prediction.
+            labels: Raw classes, real targets or rows of real targets. NaN, None, pandas' NA and
+                masked entries are missing labels. Without any, the graphs serve for prediction.
             name: The name of the data set in tables and figures.
             **options: ``like``, ``scale``, ``regression``, ``drop_empty``,
                 ``ignore_edge_weights`` and ``ignore_unknown_node_labels``, as in `load`.
@@ -310,7 +99,7 @@ class GraphDataset:
             The data set. Its columns are ``features``, then the one-hot ``node_labels``.
 
         Raises:
-            ValueError: If the shapes disagree, a value is not finite, or an edge has a weight.
+            ValueError: If the shapes disagree, a feature is not finite, or a weight is negative.
 
         Warns:
             UserWarning: If there are no node features, so that they are made from the degrees.
@@ -330,6 +119,8 @@ class GraphDataset:
             adjacency=adjacency,
             edges=edges,
             num_nodes=num_nodes,
+            weights=weights,
+            edge_features=edge_features,
             features=features,
             node_labels=node_labels,
             labels=labels,
@@ -344,18 +135,23 @@ class GraphDataset:
         *,
         features: str | Sequence[str] = (),
         node_labels: str | Sequence[str] = (),
+        edge_features: str | Sequence[str] = (),
+        edge_labels: str | Sequence[str] = (),
         name: str = "graphs",
         **options: Unpack[Options],
     ) -> "GraphDataset":
-        """Builds a data set from undirected networkx graphs.
+        """Builds a data set from networkx graphs.
 
         Args:
-            graphs: The graphs. Nodes may have any names, and keep their order.
+            graphs: The graphs. Nodes may have any names, and keep their order. The edge
+                attribute ``"weight"`` is the weight.
             labels: One label per graph, or the name of the graph attribute that holds it. By
                 default the attribute ``"label"``, if there is one.
             features: The node attributes that hold numbers or vectors. If neither these nor
                 ``node_labels`` are named, the attribute ``"features"``, if there is one.
             node_labels: The node attributes that hold categories, to be one-hot encoded.
+            edge_features: As ``features``, for edges. Only your own neurons can use them.
+            edge_labels: As ``node_labels``, for edges.
             name: The name of the data set in tables and figures.
             **options: ``like``, ``scale``, ``regression``, ``drop_empty``,
                 ``ignore_edge_weights`` and ``ignore_unknown_node_labels``, as in `load`.
@@ -364,9 +160,13 @@ class GraphDataset:
             The data set.
 
         Raises:
-            ValueError: If a graph is directed, or a node lacks a named attribute.
+            ValueError: If a node or an edge lacks a named attribute, or a weight is negative.
+
+        Warns:
+            UserWarning: If the directions of edges are dropped, or attributes are left out.
         """
-        raw = converters.read_networkx(graphs, labels, features, node_labels)
+        names = networkx_graphs.Names.of(features, node_labels, edge_features, edge_labels)
+        raw = networkx_graphs.read_graphs(graphs, labels, names)
         return cls._from_raw(raw, name, options)
 
     @classmethod
@@ -383,8 +183,11 @@ class GraphDataset:
         """Builds a data set from one or several ``jraph.GraphsTuple`` batches.
 
         Args:
-            graphs: Batches whose ``nodes`` are one array of features, or None.
-            labels: One label per graph, not counting padding. By default the ``globals``.
+            graphs: Batches whose ``nodes`` are one array of features, or None. Their ``edges``
+                are None, one column of weights, several columns of edge features, or a dict with
+                ``"weights"`` and ``"features"``.
+            labels: One label per graph, not counting padding. By default the ``globals``, in
+                which several values for a graph are several real targets.
             padded: Whether the batches come from ``jraph.pad_with_graphs``. By default a last
                 graph with all-zero features and edges only on its first node is padding. If a
                 real graph could look the same, the number of ``labels`` decides, and without
@@ -397,7 +200,7 @@ class GraphDataset:
         Returns:
             The data set, without the padding.
         """
-        raw = converters.read_jraph(graphs, labels, padded, categorical, options.get("like"))
+        raw = jraph_batches.read_graphs(graphs, labels, padded, categorical, options.get("like"))
         return cls._from_raw(raw, name, options)
 
     @classmethod
@@ -413,7 +216,9 @@ class GraphDataset:
         """Builds a data set from PyTorch Geometric ``Data`` objects, without importing torch.
 
         Args:
-            graphs: A list or a data set of objects with ``edge_index``, ``x`` and ``y``.
+            graphs: A list or a data set of objects with ``edge_index``, ``x`` and ``y``. Several
+                values in ``y`` are several real targets. The weights are ``edge_weight``, or else
+                an ``edge_attr`` of one column. Any other ``edge_attr`` gives edge features.
             labels: One label per graph, in place of ``y``.
             categorical: True if all node features are categories, to be one-hot encoded, or the
                 indices of the columns that are. By default all are numerical, with a warning if
@@ -425,18 +230,19 @@ class GraphDataset:
         Returns:
             The data set.
         """
-        raw = converters.read_pyg(graphs, labels, categorical, options.get("like"))
+        raw = pyg.read_graphs(graphs, labels, categorical, options.get("like"))
         return cls._from_raw(raw, name, options)
 
     def to_networkx(self) -> list[Any]:
         """Converts the data set to networkx.
 
         Returns:
-            One ``networkx.Graph`` for each graph, with the node attribute ``"features"``, and with
-            its raw label, if it has one, as the graph attribute ``"label"``.
+            One ``networkx.Graph`` for each graph, with the node attribute ``"features"``. Unless
+            the data set is unlabelled, the graph attribute ``"label"`` is the raw label. Edges have
+            the attributes ``"weight"`` and ``"features"``, if the data set has them.
         """
-        labels = None if self._is_unlabelled() else self.raw_labels.tolist()
-        return converters.write_networkx(self.graphs, labels)
+        labels = self.raw_labels.tolist() if self.is_labelled.any() else None
+        return networkx_graphs.write_graphs(self.graphs, labels)
 
     def to_jraph(self) -> jraph.GraphsTuple:
         """Converts the data set to jraph.
@@ -445,45 +251,19 @@ class GraphDataset:
             One unpadded ``jraph.GraphsTuple``, whose ``globals`` are ``labels``, or None if the
             graphs are unlabelled.
         """
-        return self.graphs._replace(globals=None if self._is_unlabelled() else self.labels)
+        return self.graphs._replace(globals=self.labels if self.is_labelled.any() else None)
+
+    def _select(self, indices: np.ndarray) -> dict[str, Any]:
+        return {"graphs": batches.take(self.graphs, indices)}
 
     @classmethod
-    def _from_raw(cls, raw: RawGraphs, name: str, options: Options) -> "GraphDataset":
-        return cls(*preprocess(raw, attributes=raw.attributes is not None, **options), name)
-
-    def _relabel(self, raw_labels: np.ndarray, schema: Schema) -> "GraphDataset":
-        return GraphDataset(*apply_labels(self.graphs, raw_labels, schema, self.name), self.name)
-
-    def _is_unlabelled(self) -> bool:
-        return bool(np.isnan(self.labels).all())
-
-    def _strata(self, stratify: bool) -> np.ndarray:
-        return self.labels if stratify else np.zeros(len(self))
-
-
-def with_numeric_targets(data: GraphDataset) -> GraphDataset:
-    """The same graphs, with their numeric raw classes as real-valued targets."""
-    labels, schema = data.raw_labels.astype(np.float32), targets.as_regression(data.schema)
-    return dataclasses.replace(data, labels=labels, schema=schema)
-
-
-def _as_indices(selection: Any, size: int) -> np.ndarray:
-    if isinstance(selection, slice):
-        indices = np.arange(*selection.indices(size))
-    else:
-        indices = np.atleast_1d(np.asarray(selection))
-    if indices.dtype == bool:
-        if indices.shape != (size,):
-            raise InputError(f"A mask over {size:,} graphs cannot have shape {indices.shape}.")
-        indices = np.flatnonzero(indices)
-    if not indices.size:
-        raise InputError("The selection holds no graph, and a data set needs at least one.")
-    if indices.ndim != 1 or indices.dtype.kind not in "iu":
-        raise InputError("Select graphs with an integer, a slice, a list of integers or a mask.")
-    if (outside := indices[(indices < -size) | (indices >= size)]).size:
-        raise IndexError(f"There is no graph {outside[0]} in a data set of {size:,} graphs.")
-    return indices
-
-
-def _min_mean_max(values: np.ndarray) -> dict[str, float]:
-    return {"min": values.min().item(), "mean": values.mean().item(), "max": values.max().item()}
+    def _join(cls, parts: list[Self], schema: Schema) -> dict[str, Any]:
+        columns = {(part.schema.edge_attributes, part.schema.edge_labels) for part in parts}
+        if len(columns) > 1:
+            warn(
+                "The data sets differ in their edge features, which are therefore left out. To "
+                "keep them, load the later sets with like= the first."
+            )
+            schema = dataclasses.replace(schema, edge_attributes=0, edge_labels=())
+        graphs = batches.concatenate([part.graphs for part in parts], features=len(columns) == 1)
+        return {"graphs": graphs, "schema": schema}

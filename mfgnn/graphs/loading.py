@@ -11,9 +11,10 @@ import jax
 
 from mfgnn.arguments import choose
 from mfgnn.errors import InputError, warn
+from mfgnn.graphs.building import build_dataset
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.graphs.generators import NUM_GRAPHS, SOURCES
-from mfgnn.graphs.preprocessing import RawGraphs, preprocess, schema_of
+from mfgnn.graphs.preprocessing import RawGraphs, schema_of
 from mfgnn.graphs.readers import dgcnn, text, tu
 from mfgnn.graphs.schema import Symbol
 
@@ -126,7 +127,7 @@ def load(
         raw = dataclasses.replace(raw, targets=None)
     elif raw.targets is None and like is None:
         warn(f"{source} has no file {raw.name}_graph_labels.txt, so it serves only for prediction.")
-    fields = preprocess(
+    data = build_dataset(
         raw,
         like=like,
         attributes=attributes,
@@ -136,7 +137,7 @@ def load(
         ignore_edge_weights=ignore_edge_weights,
         ignore_unknown_node_labels=ignore_unknown_node_labels,
     )
-    data = GraphDataset(*fields, raw.name)
+    assert isinstance(data, GraphDataset)
     if classes is not None:
         return data.select_classes(*classes)
     return data if one_vs_rest is None else data.one_vs_rest(one_vs_rest)

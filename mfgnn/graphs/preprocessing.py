@@ -1,13 +1,17 @@
 """From the output of any reader to the fields of a data set: edges, features and labels."""
 
 import dataclasses
+import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypedDict
 
 import jraph
 import numpy as np
+import scipy.sparse
 
 from mfgnn.errors import InputError, warn
-from mfgnn.graphs import batches
+from mfgnn.graphs import batches, edges, splits
+from mfgnn.graphs.raw import RawGraphs as RawGraphs
 from mfgnn.graphs.schema import Schema, format_values
 from mfgnn.graphs.targets import (
     check_targets,
@@ -20,47 +24,7 @@ from mfgnn.graphs.targets import (
 
 MAX_NODE_LABELS = 5_000
 MAX_FEATURE_BYTES = 2 * 2**30
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RawGraphs:
-    """Graphs as a reader found them, before anything is encoded.
-
-    Nodes are numbered from 0 across all graphs in order, and no edge leaves its graph.
-
-    Attributes:
-        source: What messages call the input.
-        name: The name of the data set, for a file.
-        n_node: The size of each graph.
-        senders: One end of each edge. Edges may be duplicates, self-loops or in one direction.
-        receivers: The other end.
-        targets: One raw label per graph, or None for unlabelled graphs.
-        real_targets: Whether the source says that these are not classes.
-        node_labels: Columns of categorical values, one value per node.
-        attributes: Real values, nodes × columns.
-        attribute_names: One name per column, or nothing for plain arrays.
-        edge_values: Weights or attributes, edges × columns, which no model can use.
-        may_have_dummy_labels: Whether the format requires a label even on featureless nodes.
-        index_base: The number of the first graph in the source, 0 or 1.
-    """
-
-    source: str
-    name: str = "graphs"
-    n_node: np.ndarray
-    senders: np.ndarray
-    receivers: np.ndarray
-    targets: Any
-    real_targets: bool = False
-    node_labels: tuple[np.ndarray, ...] = ()
-    attributes: np.ndarray | None = None
-    attribute_names: tuple[str, ...] = ()
-    edge_values: np.ndarray | None = None
-    may_have_dummy_labels: bool = False
-    index_base: int = 0
-
-    def graph_of(self, node: int) -> int:
-        """The number of the graph that holds this node."""
-        return int(np.searchsorted(np.cumsum(self.n_node), node, side="right")) + self.index_base
+NODE_TASK_ADVICE = "For a label on each node of one graph, use mfgnn.NodeDataset."
 
 
 class Options(TypedDict, total=False):
@@ -75,12 +39,14 @@ class Options(TypedDict, total=False):
 
 
 class DatasetFields(NamedTuple):
-    """The fields of a data set, except for its name."""
+    """The fields of a data set but its name, still with the examples of dropped classes."""
 
     graphs: jraph.GraphsTuple
     labels: np.ndarray
     raw_labels: np.ndarray
     schema: Schema
+    splits: splits.Splits
+    ids: np.ndarray | None
 
 
 def preprocess(
@@ -95,41 +61,42 @@ def preprocess(
     ignore_unknown_node_labels: bool = False,
 ) -> DatasetFields:
     """Cleans the edges and encodes features and labels, with a new schema or that of ``like``."""
-    kept = _non_empty_mask(raw, drop_empty)
-    if raw.edge_values is not None:
-        _check_edge_values(raw.edge_values, raw.source, ignore_edge_weights)
-    num_nodes = int(raw.n_node.sum())
-    senders, receivers = batches.to_simple_undirected(raw.senders, raw.receivers, num_nodes)
-    degrees = np.bincount(senders, minlength=num_nodes)
+    non_empty = _non_empty_mask(raw, drop_empty)
+    kept = np.ones(raw.num_examples, bool) if raw.node_task else non_empty
+    given = splits.check_splits(raw.splits, len(kept), raw.source, raw.example_name)
+    if raw.ids is not None and len(raw.ids) != len(kept):
+        raise InputError(
+            f"{raw.source} has {len(kept):,} {raw.example_name}s, but {len(raw.ids):,} ids."
+        )
+    targets = None if raw.targets is None else _check_targets(raw)[kept]
+    raw = _with_canonical_attributes(raw)
+    simple = edges.simplify(raw, ignore_weights=ignore_edge_weights)
+    degrees = np.bincount(simple.senders, minlength=int(raw.n_node.sum()))
     if like is None:
         schema = _fit_features(raw, degrees, attributes=attributes, scale=scale)
     else:
-        schema = schema_of(like)
-        rescales = scale and schema.scaling is None and schema.attributes
+        schema = dataclasses.replace(schema_of(like), output_per_class=False)
+        rescales = scale and not schema.is_scaled and schema.attributes
         if rescales or (regression and schema.classes is not None):
             raise InputError("like= fixes the scaling and the targets: set those on the first set.")
-    features = _encode_features(schema, raw, degrees, ignore_unknown_node_labels)
-    graphs = batches.pack(features, senders, receivers, raw.n_node[kept])
-    if raw.targets is None:
-        unknown = np.full(len(graphs.n_node), np.nan)
-        return DatasetFields(graphs, unknown.astype(np.float32), unknown, schema)
-    targets = check_targets(raw.targets, len(raw.n_node), raw.source)[kept]
-    if like is None:
-        schema = fit_classes(schema, targets, regression=regression or raw.real_targets)
+    nodes = _encode_features(schema, raw, degrees, ignore_unknown_node_labels)
+    features, schema = edges.encode_features(raw, simple, schema, fit=like is None)
+    graphs = batches.pack(
+        nodes, simple.senders, simple.receivers, raw.n_node[non_empty], simple.weights, features
+    )
+    if targets is None:
+        size = np.count_nonzero(kept)
+        targets = np.full((size, len(schema.targets)) if schema.targets else size, np.nan)
+    elif like is None:
+        is_real = regression or raw.real_targets
+        schema = fit_classes(schema, targets, regression=is_real, names=raw.target_names)
     else:
         schema = reuse_classes(schema, targets, raw.source)
-    return apply_labels(graphs, targets, schema, raw.source)
-
-
-def apply_labels(
-    graphs: jraph.GraphsTuple, targets: np.ndarray, schema: Schema, source: str
-) -> DatasetFields:
-    """Applies the schema's class map, leaving out the graphs of classes that it drops."""
-    labels = encode_targets(schema, targets, source)
-    kept = np.flatnonzero(~np.isnan(labels))
-    if len(kept) < len(labels):
-        graphs = batches.take(graphs, kept)
-    return DatasetFields(graphs, labels[kept], targets[kept], schema)
+        if raw.target_names and sorted(raw.target_names) == sorted(set(schema.targets)):
+            targets = targets[:, [raw.target_names.index(name) for name in schema.targets]]
+    labels = encode_targets(schema, targets, raw.source)
+    ids = None if raw.ids is None else np.asarray(raw.ids)[kept]
+    return DatasetFields(graphs, labels, targets, schema, splits.reindex(given, kept), ids)
 
 
 def schema_of(like: Any) -> Schema:
@@ -160,20 +127,34 @@ def _non_empty_mask(raw: RawGraphs, drop_empty: bool) -> np.ndarray:
     return kept
 
 
-def _check_edge_values(values: np.ndarray, source: str, ignored: bool) -> None:
-    if ignored:
-        # Readers have removed the edges of weight zero where the source says that it is a weight.
-        if values.shape[1] == 1 and np.any(values == 0):
-            warn(
-                f"{source} has edges whose one attribute is 0. They are kept, since it may be a "
-                "code or a length. If it is a weight and 0 means no edge, remove those edges."
-            )
-    elif values.shape[1] > 1:
-        warn(f"{source} has edge attributes. The models do not use them, so they are left out.")
-    elif np.any(values != 1):
+def _check_targets(raw: RawGraphs) -> np.ndarray:
+    is_single = not raw.node_task and len(raw.n_node) == 1
+    if is_single and operator.length_hint(raw.targets) == raw.n_node[0] > 1:
         raise InputError(
-            f"{source} has edge weights other than 1, and the models take unweighted graphs. "
-            "Count every edge as 1 with ignore_edge_weights=True (--ignore-edge-weights)."
+            f"{raw.source} holds one graph and a label for each of its {raw.n_node[0]:,} nodes, "
+            f"but a data set of graphs needs one label for each graph. {NODE_TASK_ADVICE}"
+        )
+    return check_targets(raw.targets, raw.num_examples, raw.source, raw.example_name)
+
+
+def _with_canonical_attributes(raw: RawGraphs) -> RawGraphs:
+    """The graphs with any sparse attributes as a CSR copy for a node task, and dense otherwise."""
+    if not scipy.sparse.issparse(raw.attributes):
+        return raw
+    if not raw.node_task:
+        _check_dense_size(raw, *raw.attributes.shape)
+        return dataclasses.replace(raw, attributes=raw.attributes.toarray())
+    attributes = scipy.sparse.csr_array(raw.attributes, dtype=np.float64, copy=True)
+    attributes.sum_duplicates()
+    return dataclasses.replace(raw, attributes=attributes)
+
+
+def _check_dense_size(raw: RawGraphs, num_nodes: int, num_columns: int) -> None:
+    if 4 * num_nodes * num_columns > MAX_FEATURE_BYTES:
+        advice = "give the features as a sparse matrix" if raw.node_task else "use fewer graphs"
+        raise InputError(
+            f"{raw.source}: {num_nodes:,} nodes × {num_columns:,} feature columns is over the "
+            f"limit of {MAX_FEATURE_BYTES >> 30} GiB. Merge rare node labels, or {advice}."
         )
 
 
@@ -193,55 +174,89 @@ def _fit_features(raw: RawGraphs, degrees: np.ndarray, *, attributes: bool, scal
         return Schema(max_degree=largest)
     if raw.attributes is None or (node_labels and not attributes):
         return Schema(node_labels=node_labels, scaling=() if scale and node_labels[1:] else None)
+    is_sparse = scipy.sparse.issparse(raw.attributes)
     return Schema(
         attributes=raw.attribute_names or ("",) * raw.attributes.shape[1],
         node_labels=node_labels,
-        scaling=_fit_scaling(_finite_attributes(raw)) if scale else None,
+        scaling=_fit_scaling(_finite_attributes(raw)) if scale and not is_sparse else None,
+        # Centring would make sparse features dense.
+        unit_rows=scale and is_sparse,
     )
 
 
 def _encode_features(
     schema: Schema, raw: RawGraphs, degrees: np.ndarray, ignore_unknown: bool
-) -> np.ndarray:
-    """The float32 feature matrix of these graphs, in the schema's columns."""
+) -> Any:
+    """The float32 feature matrix in the schema's columns: sparse if the attributes in it are."""
     if schema.max_degree is not None and raw.attributes is None and not _has_labels(raw):
         level = np.log1p(np.minimum(degrees, schema.max_degree)) / np.log1p(schema.max_degree)
         return (np.stack([np.ones_like(level), level], axis=1) / np.sqrt(2)).astype(np.float32)
     layout = _match_columns(schema, raw)
-    if 4 * len(degrees) * layout.num_features > MAX_FEATURE_BYTES:
-        raise InputError(
-            f"{raw.source}: {len(degrees):,} nodes × {layout.num_features:,} feature columns is "
-            f"over the limit of {MAX_FEATURE_BYTES >> 30} GiB. Merge rare node labels, or use "
-            "fewer graphs."
-        )
+    if layout.attributes and scipy.sparse.issparse(raw.attributes):
+        return _sparse_features(layout, raw, ignore_unknown)
+    _check_dense_size(raw, len(degrees), layout.num_features)
     features = np.zeros((len(degrees), layout.num_features), np.float32)
+    if width := len(layout.attributes):
+        features[:, :width] = _apply_scaling(_finite_attributes(raw), layout.scaling)
+    for nodes, columns in _one_hot_entries(layout, raw, ignore_unknown):
+        features[nodes, columns] = 1
+    if layout.scaling is not None:
+        features /= np.sqrt(len(layout.node_labels) + bool(layout.attributes))
+    if layout.unit_rows:
+        features /= _row_divisors(features)[:, None]
+    return features
+
+
+def _sparse_features(layout: Schema, raw: RawGraphs, ignore_unknown: bool) -> Any:
+    if layout.scaling is not None:
+        raise InputError(
+            f"{raw.source} has sparse features, and like= centres the features, which would make "
+            "them dense. Give both sets dense features, or both sparse ones."
+        )
+    features = _finite_attributes(raw).astype(np.float32)
+    features.resize(features.shape[0], layout.num_features)
+    for entries in _one_hot_entries(layout, raw, ignore_unknown):
+        ones = np.ones(len(entries[0]), np.float32)
+        features += scipy.sparse.csr_array((ones, entries), shape=features.shape)
+    features.eliminate_zeros()
+    features.sum_duplicates()
+    if layout.unit_rows:
+        features.data /= np.repeat(_row_divisors(features), np.diff(features.indptr))
+    return features
+
+
+def _row_divisors(features: Any) -> np.ndarray:
+    norms = np.sqrt(batches.squared_norms(features))
+    return np.where(norms > 0, norms, 1)
+
+
+def _one_hot_entries(
+    layout: Schema, raw: RawGraphs, ignore_unknown: bool
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The rows and the columns of the ones in each block of node labels."""
     column = len(layout.attributes)
-    if column:
-        features[:, :column] = _apply_scaling(_finite_attributes(raw), layout.scaling)
     for values, known in zip(raw.node_labels, layout.node_labels, strict=False):
         index = index_in(values, known)
         if (unknown := np.flatnonzero(index < 0)).size:
             _report_unknown_labels(raw, values, unknown, known, ignore_unknown)
-        features[np.flatnonzero(index >= 0), column + index[index >= 0]] = 1
+        yield np.flatnonzero(index >= 0), column + index[index >= 0]
         column += len(known)
-    if layout.scaling is not None:
-        features /= np.sqrt(len(layout.node_labels) + bool(layout.attributes))
-    return features
 
 
 def _report_unknown_labels(
     raw: RawGraphs, values: np.ndarray, nodes: np.ndarray, known: tuple, ignored: bool
 ) -> None:
-    first = raw.graph_of(nodes[0])
+    first = raw.describe_example(nodes[0])
     if not ignored:
         raise InputError(
-            f"{raw.source}: the feature columns differ. Graph {first} has the node label "
-            f"{values[nodes[0]].item()!r}, and there are columns only for {format_values(known)}. "
+            f"{raw.source}: the feature columns differ. {first[0].upper()}{first[1:]} has the "
+            f"node label {values[nodes[0]].item()!r}, and there are columns only for "
+            f"{format_values(known)}. "
             "Load all graphs as one data set and split that, or give such nodes no label with "
             "ignore_unknown_node_labels=True (--ignore-unknown-node-labels)."
         )
     warn(
-        f"{raw.source}: {len(nodes):,} of {len(values):,} nodes, the first in graph {first}, have "
+        f"{raw.source}: {len(nodes):,} of {len(values):,} nodes, starting with {first}, have "
         f"node labels that training did not see: {format_values(np.unique(values[nodes]).tolist())}"
         ". They keep their edges and get no label, which makes predictions less reliable."
     )
@@ -289,14 +304,15 @@ def _distinct_labels(raw: RawGraphs) -> tuple[tuple, ...]:
     return tuple(tuple(values.tolist()) for values in distinct)
 
 
-def _finite_attributes(raw: RawGraphs) -> np.ndarray:
-    assert raw.attributes is not None
-    finite = np.abs(raw.attributes) <= np.finfo(np.float32).max
-    if not finite.all():
-        node, column = np.argwhere(~finite)[0]
+def _finite_attributes(raw: RawGraphs) -> Any:
+    values, largest = batches.stored_arrays(raw.attributes)[0], np.finfo(np.float32).max
+    if values.size and not -largest <= values.min() <= values.max() <= largest:
+        entry = tuple(np.argwhere(~(np.abs(values) <= largest))[0])
+        is_sparse = scipy.sparse.issparse(raw.attributes)
+        node = raw.attributes.tocoo().row[entry] if is_sparse else entry[0]
         raise InputError(
-            f"{raw.source}: graph {raw.graph_of(node)} has the feature "
-            f"{raw.attributes[node, column]}, which is not finite in float32. Replace it."
+            f"{raw.source}: {raw.describe_example(node)} has the feature {values[entry]}, which "
+            "is not finite in float32. Replace it."
         )
     return raw.attributes
 

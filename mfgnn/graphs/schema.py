@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from mfgnn.errors import InputError
-from mfgnn.storage.settings import from_stored
+from mfgnn.storage.settings import defaults, from_stored
 
 Symbol = int | float | str
 FORMAT_VERSION = 1
 # Entry v turns the stored fields of version v into those of version v + 1. A new field with a
 # default needs neither an entry nor a new version.
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+# Stored only if they differ from their defaults, so that earlier releases read the other files.
+_OPTIONAL_FIELDS = ("targets", "output_per_class", "unit_rows", "edge_attributes", "edge_labels")
 
 
 def format_values(values: Iterable[Any], limit: int = 8) -> str:
@@ -39,6 +41,12 @@ class Schema:
             ``"dropped"`` or ``"negative"``.
         from_classes: Whether the real-valued targets are numbers that were first read as classes.
             New graphs then take their targets from their class labels too.
+        targets: The names of the real-valued targets, if there are several.
+        output_per_class: Whether two classes have one output each, as under the softmax loss.
+        unit_rows: Whether feature rows are divided by their norm, which scales sparse features.
+        edge_attributes: The number of real-valued columns of the edge features.
+        edge_labels: The sorted distinct values of each column of edge labels, whose one-hot blocks
+            follow the real-valued columns.
     """
 
     attributes: tuple[str, ...] = ()
@@ -48,6 +56,11 @@ class Schema:
     classes: tuple[Symbol, ...] | None = None
     other_classes: str = "refused"
     from_classes: bool = False
+    targets: tuple[str, ...] = ()
+    output_per_class: bool = False
+    unit_rows: bool = False
+    edge_attributes: int = 0
+    edge_labels: tuple[tuple[Symbol, ...], ...] = ()
 
     @property
     def num_features(self) -> int:
@@ -57,9 +70,26 @@ class Schema:
         return len(self.attributes) + sum(map(len, self.node_labels))
 
     @property
+    def num_edge_features(self) -> int:
+        """The number of columns of the edge features."""
+        return self.edge_attributes + sum(map(len, self.edge_labels))
+
+    @property
+    def num_outputs(self) -> int:
+        """The number of outputs of a model for these targets."""
+        if self.classes is not None and (len(self.classes) > 2 or self.output_per_class):
+            return len(self.classes)
+        return len(self.targets) or 1
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether the feature rows are scaled to norm ≤ 1."""
+        return self.scaling is not None or self.unit_rows
+
+    @property
     def is_plain(self) -> bool:
         """Whether nothing is known about the columns but their number."""
-        derived = self.node_labels or self.scaling is not None or self.max_degree is not None
+        derived = self.node_labels or self.is_scaled or self.max_degree is not None
         return not derived and not any(self.attributes)
 
     @property
@@ -77,24 +107,25 @@ class Schema:
         if self.attributes:
             names = f" {format_values(self.attributes, 4)}" if any(self.attributes) else ""
             parts.insert(0, f"attributes{names}")
-        scaled = "scaled " if self.scaling is not None else ""
+        scaled = "scaled " if self.is_scaled else ""
         plural = "s" * (self.num_features != 1)
         return f"{self.num_features} {scaled}column{plural} ({'; '.join(parts)})"
 
     def describe_targets(self) -> str:
         """A description of the targets, for messages."""
-        return (
-            "real-valued targets"
-            if self.classes is None
-            else f"classes {format_values(self.classes)}"
-        )
+        if self.classes is not None:
+            return f"classes {format_values(self.classes)}"
+        return f"{len(self.targets)} real-valued targets" if self.targets else "real-valued targets"
 
     def check_compatible(self, other: "Schema", *, targets: bool = True) -> None:
         """Checks that new data has the same feature columns and classes.
 
+        Edge features are not compared, since the built-in networks do not use them.
+
         Args:
             other: The schema of the new data.
-            targets: Whether to compare the classes too. Predictions do not depend on them.
+            targets: Whether to compare the classes and the number of targets too. Predictions do
+                not depend on them.
 
         Raises:
             ValueError: If they differ.
@@ -103,7 +134,7 @@ class Schema:
         if self.is_plain or other.is_plain:
             same = self.num_features == other.num_features
         else:
-            fields = ("attributes", "node_labels", "scaling", "max_degree")
+            fields = ("attributes", "node_labels", "scaling", "unit_rows", "max_degree")
             same = all(getattr(self, field) == getattr(other, field) for field in fields)
         if not same:
             expected, found = self.describe_features(), other.describe_features()
@@ -117,10 +148,20 @@ class Schema:
                 f"The classes differ: expected {self.describe_targets()}, "
                 f"found {other.describe_targets()}. {advice}"
             )
+        if targets and len(self.targets) != len(other.targets):
+            raise InputError(
+                f"The numbers of targets differ: expected {len(self.targets) or 1}, found "
+                f"{len(other.targets) or 1}. Give both sets the same targets."
+            )
 
     def to_dict(self) -> dict[str, Any]:
         """The schema as JSON values, with a format version."""
-        fields = {name: _convert_sequences(list, value) for name, value in vars(self).items()}
+        default = defaults(Schema)
+        fields = {
+            name: _convert_sequences(list, value)
+            for name, value in vars(self).items()
+            if name not in _OPTIONAL_FIELDS or value != default[name]
+        }
         return {"version": FORMAT_VERSION, **fields}
 
     @classmethod

@@ -1,9 +1,13 @@
-"""Encodes raw graph labels as the numerical targets of a loss."""
+"""Encodes raw labels as the numerical targets of a loss.
+
+A missing raw label is NaN among numbers, and None among strings.
+"""
 
 import collections
 import dataclasses
+import sys
 import unicodedata
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -62,27 +66,97 @@ def warn_if_misspelt(distinct: Iterable[Symbol], what: str) -> None:
     if missing := [name for name in names if name.strip() in _MISSING_VALUES]:
         warn(
             f"The {what} {format_values(missing)} look like missing values, and count as {what} of "
-            "their own. If they are missing, fill them in or leave those graphs out."
+            "their own. If they are missing, fill them in or leave them out."
         )
 
 
-def check_targets(values: Any, num_graphs: int, source: str) -> np.ndarray:
-    """One checked raw label per graph."""
-    raw = as_symbols(values, f"{source}: the labels")
-    if raw.size != num_graphs or raw.shape[:1] != (num_graphs,):
+def is_missing(values: np.ndarray) -> np.ndarray:
+    """Whether each entry is NaN, None, masked or pandas' NA."""
+    if values.dtype.kind != "O":
+        return np.isnan(values) if values.dtype.kind == "f" else np.zeros(values.shape, bool)
+    # If pandas has not been imported, nothing can be its NA.
+    markers = {id(None), id(np.ma.masked), id(getattr(sys.modules.get("pandas"), "NA", None))}
+    found = [
+        id(value) in markers or (isinstance(value, float | np.floating) and value != value)
+        for value in values.flat
+    ]
+    return np.array(found, bool).reshape(values.shape)
+
+
+def known_labels(raw: np.ndarray) -> np.ndarray:
+    """The raw labels that are not missing, as a vector of integers, floats or strings."""
+    return as_symbols(raw[~is_missing(raw)], "The labels")
+
+
+def check_targets(values: Any, size: int, source: str, example: str = "graph") -> np.ndarray:
+    """One checked raw label, or one row of at least two real targets, per example."""
+    what = f"{source}: the labels"
+    given = _as_array(values, what)
+    if given.shape[:1] != (size,) or not given.size or (given.ndim > 2 and given.size > size):
         raise InputError(
-            f"{source}: {num_graphs:,} graphs need one label each, but the labels have shape "
-            f"{raw.shape}."
+            f"{source}: {size:,} {example}s need one label each, or one row of targets each, but "
+            f"the labels have shape {given.shape}."
         )
-    return raw.reshape(num_graphs)
+    given = given.reshape(size) if given.size == size else given
+    missing = is_missing(given)
+    if missing.all():
+        return np.full(given.shape, np.nan)
+    # Filling the gaps keeps the position of an infinite entry right in the message.
+    filled = given.copy()
+    filled[missing] = given[~missing][:1]
+    raw = as_symbols(filled, what)
+    if raw.ndim > 1 and raw.dtype.kind == "U":
+        raise InputError(f"{source}: several targets must be numbers, not {str(raw[0, 0])!r}.")
+    return _with_missing(raw, missing) if missing.any() else raw
 
 
-def fit_classes(schema: Schema, raw: np.ndarray, *, regression: bool) -> Schema:
-    """The schema with the class map of these labels. Fractional labels are real targets."""
-    schema = dataclasses.replace(schema, classes=None, other_classes="refused", from_classes=False)
-    if regression or raw.dtype.kind == "f":
+def column_names(labels: Any) -> tuple[str, ...]:
+    """The names of the targets, if they are the named columns of a data frame."""
+    names = tuple(getattr(labels, "columns", ()))
+    return names if len(names) > 1 and all(isinstance(name, str) for name in names) else ()
+
+
+def concatenate_raw(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Concatenates raw labels, without turning the NaN of an unlabelled part into a string."""
+    if len({part.dtype.kind in "UO" for part in parts}) > 1:
+        parts = [np.where(is_missing(part), np.array(None), part) for part in parts]
+    return np.concatenate(parts)
+
+
+def _as_array(values: Any, what: str) -> np.ndarray:
+    """The labels as an array in which missing entries can still be recognised."""
+    if isinstance(values, np.ma.MaskedArray):
+        return _with_missing(values.data, np.ma.getmaskarray(values))
+    if isinstance(values, list | tuple):
+        values = [None if value is np.ma.masked else value for value in values]
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise InputError(
+            f"{what} must be single numbers or strings, not lists of them that differ in length."
+        ) from None
+    # NumPy would turn NaN among strings into the class "nan".
+    is_text = array.dtype.kind in "US" and not isinstance(values, np.ndarray)
+    return np.asarray(values, object) if is_text else array
+
+
+def _with_missing(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    is_numeric = values.dtype.kind in "biuf"
+    return np.where(missing, np.array(np.nan if is_numeric else None), values)
+
+
+def fit_classes(
+    schema: Schema, raw: np.ndarray, *, regression: bool, names: Sequence[str] = ()
+) -> Schema:
+    """The schema with the class map of these labels. Fractions and rows are real targets."""
+    schema = dataclasses.replace(as_regression(schema), from_classes=False, targets=())
+    if raw.ndim > 1:
+        numbered = [f"target {column + 1}" for column in range(raw.shape[1])]
+        return dataclasses.replace(schema, targets=tuple(names or numbered))
+    known = known_labels(raw)
+    if regression or known.dtype.kind == "f" or not known.size:
         return schema
-    classes = tuple(np.unique(raw).tolist())
+    classes = tuple(np.unique(known).tolist())
     warn_if_misspelt(classes, "classes")
     if set(classes) <= {-1, 1}:
         classes = (-1, 1)
@@ -91,8 +165,15 @@ def fit_classes(schema: Schema, raw: np.ndarray, *, regression: bool) -> Schema:
 
 def reuse_classes(schema: Schema, raw: np.ndarray, source: str) -> Schema:
     """The schema for these labels under ``like=``: unchanged, unless they are unseen numbers."""
+    expected, found = len(schema.targets) or 1, raw[0].size if raw.ndim > 1 else 1
+    if found != expected:
+        raise InputError(
+            f"{source}: the numbers of targets differ: expected {expected}, found {found}. Give "
+            "both sets the same targets."
+        )
     if schema.classes is None:
         return schema
+    raw = known_labels(raw)
     new = np.unique(raw[index_in(raw, schema.classes) < 0]).tolist()
     if schema.other_classes != "refused":
         # A misspelt class would be dropped, or counted among the rest.
@@ -110,7 +191,7 @@ def reuse_classes(schema: Schema, raw: np.ndarray, source: str) -> Schema:
 
 def as_regression(schema: Schema) -> Schema:
     """The schema in which numeric classes are real-valued targets."""
-    return dataclasses.replace(schema, classes=None, other_classes="refused", from_classes=True)
+    return dataclasses.replace(_with_classes(schema, None, "refused"), from_classes=True)
 
 
 def class_labels(classes: Sized) -> np.ndarray:
@@ -126,7 +207,14 @@ def class_names(classes: tuple[Symbol, ...], labels: np.ndarray) -> np.ndarray:
 
 
 def encode_targets(schema: Schema, raw: np.ndarray, source: str) -> np.ndarray:
-    """The float32 labels, with NaN for graphs of a class that the schema drops."""
+    """The float32 labels, with NaN for missing labels and for classes that the schema drops."""
+    labels = np.full(raw.shape, np.nan, np.float32)
+    if (known := known_labels(raw)).size:
+        labels[~is_missing(raw)] = _encode_known(schema, known, source)
+    return labels
+
+
+def _encode_known(schema: Schema, raw: np.ndarray, source: str) -> np.ndarray:
     if schema.classes is None:
         if raw.dtype.kind == "U":
             raise InputError(f"{source}: real-valued targets must be numbers, not {str(raw[0])!r}.")
@@ -146,30 +234,40 @@ def encode_targets(schema: Schema, raw: np.ndarray, source: str) -> np.ndarray:
     return np.where(unknown, np.nan, labels[index]).astype(np.float32)
 
 
-def select_classes(schema: Schema, raw: np.ndarray, first: Symbol, second: Symbol) -> Schema:
+def select_classes(
+    schema: Schema, raw: np.ndarray, first: Symbol, second: Symbol, example: str
+) -> Schema:
     """The schema that keeps two classes and drops the others."""
-    classes = sorted({_find_class(schema, raw, value) for value in (first, second)})
+    classes = sorted({_find_class(schema, raw, value, example) for value in (first, second)})
     if len(classes) != 2:
         raise InputError(f"Choose two different classes, not {first!r} twice.")
-    return dataclasses.replace(schema, classes=tuple(classes), other_classes="dropped")
+    return _with_classes(schema, tuple(classes), "dropped")
 
 
-def one_vs_rest(schema: Schema, raw: np.ndarray, value: Symbol) -> Schema:
+def one_vs_rest(schema: Schema, raw: np.ndarray, value: Symbol, example: str) -> Schema:
     """The schema in which one class is +1 and all others are −1."""
-    classes = (_REST, _find_class(schema, raw, value))
+    classes = (_REST, _find_class(schema, raw, value, example))
     if classes[1] == _REST:
         classes = (f"not {_REST}", _REST)
-    return dataclasses.replace(schema, classes=classes, other_classes="negative")
+    return _with_classes(schema, classes, "negative")
 
 
-def _find_class(schema: Schema, raw: np.ndarray, value: Symbol) -> Any:
+def _with_classes(schema: Schema, classes: tuple[Symbol, ...] | None, others: str) -> Schema:
+    return dataclasses.replace(
+        schema, classes=classes, other_classes=others, output_per_class=False
+    )
+
+
+def _find_class(schema: Schema, raw: np.ndarray, value: Symbol, example: str) -> Any:
     if schema.classes is None:
         raise InputError("This data set has real-valued targets, so there is no class to choose.")
-    present = np.unique(raw).tolist()
+    present = np.unique(known_labels(raw)).tolist()
     if value in present:
         return present[present.index(value)]
     for candidate in present:
         # A command line gives every class as text.
         if str(candidate) == str(value).strip():
             return candidate
-    raise InputError(f"No graph has the class {value!r}. Choose from {format_values(present, 30)}.")
+    raise InputError(
+        f"No {example} has the class {value!r}. Choose from {format_values(present, 30)}."
+    )

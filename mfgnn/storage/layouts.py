@@ -39,6 +39,11 @@ _SCHEMA = {
     "classes": ([_SYMBOL], NoneType),
     "other_classes": str,
     "from_classes?": bool,
+    "targets?": [str],
+    "output_per_class?": bool,
+    "unit_rows?": bool,
+    "edge_attributes?": int,
+    "edge_labels?": [[_SYMBOL]],
 }
 _CLOUD = {
     "model": _MODEL,

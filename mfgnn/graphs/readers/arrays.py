@@ -1,16 +1,21 @@
-"""Reads graphs from arrays, one for each graph. The converters reduce their input to these."""
+"""Reads graphs from arrays. The converters reduce their input to these."""
 
+import dataclasses
+import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from mfgnn.arguments import count
-from mfgnn.errors import InputError
+from mfgnn.errors import InputError, warn
 from mfgnn.graphs.batches import offsets
-from mfgnn.graphs.preprocessing import RawGraphs
-from mfgnn.graphs.targets import as_symbols
+from mfgnn.graphs.raw import RawGraphs
+from mfgnn.graphs.targets import as_symbols, column_names
+
+Categorical = bool | Sequence[int] | None
 
 
 def read_arrays(
@@ -18,29 +23,30 @@ def read_arrays(
     adjacency: Iterable[Any] | None = None,
     edges: Iterable[Any] | None = None,
     num_nodes: Iterable[int] | None = None,
+    weights: Iterable[Any] | None = None,
+    edge_features: Iterable[Any] | None = None,
     features: Iterable[Any] | None = None,
     node_labels: Iterable[Any] | None = None,
     labels: Any = None,
     source: str = "The input",
+    node_task: bool = False,
 ) -> RawGraphs:
-    """See `GraphDataset.from_arrays`."""
+    """See `GraphDataset.from_arrays`. For a node task every list holds one entry."""
     if (adjacency is None) == (edges is None):
-        raise InputError("Give either adjacency or edges, with one array for each graph.")
+        each = "" if node_task else ", with one array for each graph"
+        raise InputError(f"Give either adjacency or edges{each}.")
     sizes: dict[str, list[int]] = {}
-    weights = None
     if adjacency is not None:
-        entries = [
-            _adjacency_entries(matrix, graph)
-            for graph, matrix in enumerate(per_graph(adjacency, "adjacency"))
-        ]
+        if weights is not None or edge_features is not None:
+            raise InputError(
+                "weights and edge_features go with edges. The entries of an adjacency matrix are "
+                "its weights."
+            )
+        entries = [_adjacency_entries(*item) for item in _named(adjacency, "adjacency", node_task)]
         sizes["adjacency"] = [size for size, _, _ in entries]
-        pairs = [edge_list for _, edge_list, _ in entries]
-        weights = np.concatenate([np.ones(0), *(values for _, _, values in entries)])[:, None]
-    elif edges is not None:
-        pairs = [
-            _edge_pairs(edge_list, graph)
-            for graph, edge_list in enumerate(per_graph(edges, "edges"))
-        ]
+        pairs, weights = [ends for _, ends, _ in entries], [values for _, _, values in entries]
+    else:
+        pairs = [_edge_pairs(*item) for item in _named(edges, "edges", node_task)]
     if not pairs:
         raise InputError(f"{source} holds no graph.")
     if num_nodes is not None:
@@ -49,22 +55,37 @@ def read_arrays(
         sizes["num_nodes"] = [count("num_nodes", size, least=0) for size in num_nodes]
     attributes = categories = None
     if features is not None:
-        attributes, sizes["features"] = stack_rows(features, "features", np.float64)
+        attributes, sizes["features"] = stack_rows(features, "features", float, node_task)
     if node_labels is not None:
-        categories, sizes["node_labels"] = stack_rows(node_labels, "node labels", object)
-    n_node = _check_sizes(sizes, len(pairs))
-    edge_list = _global_edges(pairs, n_node)
+        categories, sizes["node_labels"] = stack_rows(node_labels, "node labels", object, node_task)
+    n_node = _check_sizes(sizes, len(pairs), node_task)
+    edge_list = _global_edges(pairs, n_node, node_task)
+    edge_weights = _per_edge(weights, "weights", pairs, node_task)
+    if edge_weights is not None and edge_weights.shape[1] > 1:
+        raise InputError("Give one weight for each edge, and further columns as edge_features.")
     columns = () if categories is None else categories.T
     return RawGraphs(
         source=source,
+        node_task=node_task,
         n_node=n_node,
         senders=edge_list[:, 0],
         receivers=edge_list[:, 1],
         targets=labels,
+        target_names=column_names(labels),
         node_labels=tuple(as_symbols(column, "Node labels") for column in columns),
         attributes=attributes,
-        edge_values=weights,
+        edge_weights=None if edge_weights is None else edge_weights[:, 0],
+        edge_attributes=_per_edge(edge_features, "edge features", pairs, node_task),
     )
+
+
+def read_node_arrays(*, labels: Any, **arrays: Any) -> RawGraphs:
+    """See `NodeDataset.from_arrays`."""
+    lists: dict[str, Any] = {name: [value] for name, value in arrays.items() if value is not None}
+    has_size = lists.keys() & {"adjacency", "num_nodes", "features", "node_labels"}
+    if not has_size and (size := operator.length_hint(labels)):
+        lists["num_nodes"] = [size]
+    return read_arrays(**lists, labels=labels, node_task=True)
 
 
 def per_graph(values: Any, what: str) -> list[Any]:
@@ -75,67 +96,188 @@ def per_graph(values: Any, what: str) -> list[Any]:
     return list(values)
 
 
-def stack_rows(arrays: Iterable[Any], what: str, dtype: type) -> tuple[np.ndarray, list[int]]:
-    """The rows of all graphs as one matrix, and how many each graph has."""
+def stack_rows(
+    arrays: Iterable[Any], what: str, dtype: type, node_task: bool = False
+) -> tuple[Any, list[int]]:
+    """The rows of all graphs as one matrix, sparse if any is, and how many each graph has."""
     blocks, sizes = [], []
-    for graph, values in enumerate(per_graph(arrays, what)):
-        try:
-            block: np.ndarray = np.asarray(values, dtype)
-        except (TypeError, ValueError):
-            raise InputError(
-                f"The {what} of graph {graph} are not rows of numbers of one length. Give "
-                "categories as node_labels."
-            ) from None
+    for values, of in _named(arrays, what, node_task):
+        block = _as_block(values, dtype, f"The {what}{of}")
         if block.ndim not in (1, 2) or block.shape[1:] == (0,):
+            row, each = "edges" if "edge" in what else "nodes", " Give one array for each graph."
             raise InputError(
-                f"The {what} of graph {graph} have shape {block.shape}, not (nodes, columns). "
-                "Give one array for each graph."
+                f"The {what}{of} have shape {block.shape}, not ({row}, columns).{each * bool(of)}"
             )
-        sizes.append(len(block))
-        if len(block):
-            blocks.append(block.reshape(len(block), -1))
+        sizes.append(block.shape[0])
+        if sizes[-1]:
+            blocks.append(block.reshape(sizes[-1], -1))
             if blocks[-1].shape[1] != blocks[0].shape[1]:
                 raise InputError(
-                    f"The {what} of graph {graph} have {blocks[-1].shape[1]} columns, but those "
-                    f"before it have {blocks[0].shape[1]}."
+                    f"The {what}{of} have {blocks[-1].shape[1]} columns, but those before it have "
+                    f"{blocks[0].shape[1]}."
                 )
+    if len(blocks) == 1:
+        return blocks[0], sizes
+    if any(map(scipy.sparse.issparse, blocks)):
+        return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, blocks)), "csr"), sizes
     return np.concatenate(blocks or [np.empty((0, 1), dtype)]), sizes
 
 
-def _adjacency_entries(matrix: Any, graph: int) -> tuple[int, np.ndarray, np.ndarray]:
-    """The size of an adjacency matrix, its edges, and its non-zero values off the diagonal."""
+def all_or_none(values: list[Any], what: str) -> list[Any] | None:
+    """The values if every graph has one, and None if no graph has."""
+    missing = [graph for graph, value in enumerate(values) if value is None]
+    if 0 < len(missing) < len(values):
+        raise InputError(f"Graph {missing[0]} has no {what}, but other graphs do.")
+    return None if missing else values
+
+
+def stack_targets(values: list[Any] | None) -> list[Any] | None:
+    """The one value, or the row of values, in each graph's array of targets."""
+    if values is None:
+        return None
+    rows = [np.ravel(value).tolist() for value in values]
+    for graph, row in enumerate(rows):
+        if len(row) != len(rows[0]):
+            raise InputError(
+                f"Graph {graph} has {len(row)} targets, but graph 0 has {len(rows[0])}. Fill in "
+                "missing ones with NaN."
+            )
+    return rows
+
+
+def stack_edge_values(values: list[Any], counts: Iterable[int], source: str) -> np.ndarray | None:
+    """The edge values of all graphs, edges × columns, with ones for a graph that has none."""
+    blocks = {
+        graph: np.reshape(value, (len(np.atleast_1d(value)), -1))
+        for graph, value in enumerate(values)
+        if value is not None and np.size(value)
+    }
+    widths = {block.shape[1] for block in blocks.values()}
+    if len(widths) > 1:
+        raise InputError(f"{source}: the edge attributes differ in their number of columns.")
+    if widths == {1}:
+        blocks = {graph: np.ones((size, 1)) for graph, size in enumerate(counts)} | blocks
+    return np.concatenate(list(blocks.values())) if blocks else None
+
+
+def with_categorical(
+    raw: RawGraphs, features: list[Any] | None, categorical: Categorical, like: Any
+) -> RawGraphs:
+    """The graphs with the chosen feature columns as node labels. ``features`` are as given."""
+    if categorical is None:
+        # Columns of 0 and 1 mean the same either way, and like= already fixes the encoding.
+        is_dense = isinstance(raw.attributes, np.ndarray)
+        if like is None and is_dense and _are_integer_codes(features or [], raw.attributes):
+            warn(
+                f"{raw.source} has integer node features, which are treated as numerical. If they "
+                "are categories, such as atom types, one-hot encode them with categorical=True or "
+                "a list of columns. If they are numerical, pass categorical=False."
+            )
+        return raw
+    if categorical is False:
+        return raw
+    if raw.attributes is None:
+        raise InputError(f"{raw.source} has no node features. Leave out the option categorical.")
+    width = raw.attributes.shape[1]
+    columns = np.arange(width) if categorical is True else np.atleast_1d(categorical)
+    if columns.size and (
+        columns.dtype.kind not in "iu" or not np.isin(columns, range(width)).all()
+    ):
+        raise InputError(
+            f"categorical must be True, False or a list of column numbers from 0 to {width - 1}, "
+            f"not {categorical!r}."
+        )
+    if scipy.sparse.issparse(raw.attributes):
+        raise InputError(f"{raw.source} has sparse node features, which cannot be categorical.")
+    chosen = np.isin(np.arange(width), columns)
+    return dataclasses.replace(
+        raw,
+        attributes=None if chosen.all() else raw.attributes[:, ~chosen],
+        node_labels=tuple(as_symbols(column, "Node labels") for column in raw.attributes.T[chosen]),
+    )
+
+
+def _are_integer_codes(given: list[Any], stacked: np.ndarray) -> bool:
+    is_integer = all(np.asarray(rows).dtype.kind in "iu" for rows in given if len(rows))
+    return is_integer and not np.isin(stacked, (0, 1)).all()
+
+
+def _named(values: Any, what: str, node_task: bool) -> Iterator[tuple[Any, str]]:
+    """Each graph's entry, and the words that name the graph in a message."""
+    for graph, value in enumerate(per_graph(values, what)):
+        yield value, "" if node_task else f" of graph {graph}"
+
+
+def _as_block(values: Any, dtype: type, what: str) -> Any:
+    if dtype is float and scipy.sparse.issparse(values):
+        return values
+    # A float64 copy of float32 features would triple their memory.
+    is_float32 = dtype is float and getattr(values, "dtype", None) is np.dtype(np.float32)
+    try:
+        return np.asarray(values, None if is_float32 else dtype)
+    except (TypeError, ValueError):
+        advice = "" if "edge" in what or "weights" in what else " Give categories as node_labels."
+        raise InputError(f"{what} are not rows of numbers of one length.{advice}") from None
+
+
+def _adjacency_entries(matrix: Any, of: str) -> tuple[int, np.ndarray, np.ndarray]:
+    """The size of an adjacency matrix, and the positions and values of its non-zero entries."""
     dense = not hasattr(matrix, "tocoo")
     matrix = np.asarray(matrix) if dense else matrix.tocoo()
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise InputError(
-            f"The adjacency matrix of graph {graph} has shape {matrix.shape}. Give one square "
-            "matrix for each graph."
+            f"The adjacency matrix{of} has shape {matrix.shape}. Give one square "
+            f"matrix{' for each graph' * bool(of)}."
         )
     rows, columns = matrix.nonzero()
     values = matrix[rows, columns] if dense else matrix.data[matrix.data != 0]
-    return matrix.shape[0], np.stack([rows, columns], axis=1), values[rows != columns]
+    return matrix.shape[0], np.stack([rows, columns], axis=1), values
 
 
-def _edge_pairs(edges: Any, graph: int) -> np.ndarray:
+def _edge_pairs(edges: Any, of: str) -> np.ndarray:
+    is_integer = isinstance(edges, np.ndarray) and edges.dtype.kind == "i"
     try:
-        edge_list = np.asarray(edges, np.float64)
+        edge_list = np.asarray(edges, None if is_integer else np.float64)
     except (TypeError, ValueError):
-        raise InputError(f"The edges of graph {graph} must be pairs of node numbers.") from None
+        raise InputError(f"The edges{of} must be pairs of node numbers.") from None
     if not edge_list.size:
         return np.empty((0, 2), np.int64)
     if edge_list.ndim != 2 or edge_list.shape[1] != 2:
         transposed = edge_list.ndim == 2 and len(edge_list) == 2
         advice = " If this is an edge_index, transpose it." if transposed else ""
         raise InputError(
-            f"The edges of graph {graph} have shape {edge_list.shape}, not (edges, 2). Give one "
-            f"array of node pairs for each graph, without weights.{advice}"
+            f"The edges{of} have shape {edge_list.shape}, not (edges, 2). Give one array of node "
+            f"pairs{' for each graph' * bool(of)}, without weights: those go in weights=.{advice}"
         )
+    if is_integer:
+        return edge_list
     if not np.all((edge_list == np.rint(edge_list)) & (np.abs(edge_list) < 2**53)):
-        raise InputError(f"The edges of graph {graph} must be pairs of integer node numbers.")
+        raise InputError(f"The edges{of} must be pairs of integer node numbers.")
     return edge_list.astype(np.int64)
 
 
-def _check_sizes(sizes: dict[str, list[int]], num_graphs: int) -> np.ndarray:
+def _per_edge(
+    arrays: Iterable[Any] | None, what: str, pairs: list[np.ndarray], node_task: bool
+) -> np.ndarray | None:
+    """The values of all edges, edges × columns, if each graph has one row for each edge."""
+    if arrays is None:
+        return None
+    values, sizes = stack_rows(arrays, what, float, node_task)
+    if len(sizes) != len(pairs):
+        raise InputError(f"There are {len(pairs):,} graphs, but {what} for {len(sizes):,}.")
+    for graph, (size, ends) in enumerate(zip(sizes, pairs, strict=True)):
+        if size != len(ends):
+            raise InputError(
+                f"{_subject(graph, node_task)} has {len(ends):,} edges, but {size:,} {what}."
+            )
+    return values.toarray() if scipy.sparse.issparse(values) else values
+
+
+def _subject(graph: int, node_task: bool) -> str:
+    return "The graph" if node_task else f"Graph {graph}"
+
+
+def _check_sizes(sizes: dict[str, list[int]], num_graphs: int, node_task: bool) -> np.ndarray:
     """The number of nodes in each graph, on which all the arguments must agree."""
     if not sizes:
         raise InputError("Edges alone do not show isolated nodes. Give num_nodes or features too.")
@@ -146,20 +288,24 @@ def _check_sizes(sizes: dict[str, list[int]], num_graphs: int) -> np.ndarray:
         if (differ := np.flatnonzero(np.not_equal(n_node, other))).size:
             graph = differ[0]
             raise InputError(
-                f"Graph {graph} has {n_node[graph]} nodes by its {first}, but {other[graph]} by "
-                f"its {name}."
+                f"{_subject(graph, node_task)} has {n_node[graph]} nodes by its {first}, but "
+                f"{other[graph]} by its {name}."
             )
     return np.array(n_node)
 
 
-def _global_edges(pairs: list[np.ndarray], n_node: np.ndarray) -> np.ndarray:
+def _global_edges(pairs: list[np.ndarray], n_node: np.ndarray, node_task: bool) -> np.ndarray:
     """All edges, with the nodes numbered across the graphs."""
-    edge_list = np.concatenate(pairs)
-    graph = np.repeat(np.arange(len(pairs)), [len(block) for block in pairs])
+    if len(pairs) == 1:
+        edge_list, graph = pairs[0], np.zeros(1, int)
+    else:
+        edge_list = np.concatenate(pairs)
+        graph = np.repeat(np.arange(len(pairs)), [len(block) for block in pairs])
     if (outside := np.argwhere((edge_list < 0) | (edge_list >= n_node[graph, None]))).size:
         edge, side = outside[0]
+        owner = int(graph.take(edge, mode="clip"))
         raise InputError(
-            f"Graph {graph[edge]} has an edge to node {edge_list[edge, side]}, which does not "
-            f"exist: its {n_node[graph[edge]]} nodes are numbered from 0."
+            f"{_subject(owner, node_task)} has an edge to node {edge_list[edge, side]}, which "
+            f"does not exist: its {n_node[owner]} nodes are numbered from 0."
         )
-    return edge_list + offsets(n_node)[graph, None]
+    return edge_list if len(pairs) == 1 else edge_list + offsets(n_node)[graph, None]

@@ -12,7 +12,8 @@ import numpy as np
 
 from mfgnn.errors import InputError
 from mfgnn.graphs.batches import concatenate_ranges, offsets
-from mfgnn.graphs.preprocessing import RawGraphs, numbered_attributes
+from mfgnn.graphs.preprocessing import numbered_attributes
+from mfgnn.graphs.raw import RawGraphs
 from mfgnn.graphs.readers import text
 from mfgnn.graphs.targets import as_symbols
 
@@ -154,7 +155,7 @@ def _parse_labels(path: Path, words: dict[int, str]) -> np.ndarray:
     if not any(map(text.is_number, words.values())):
         return np.array(list(words.values()))
     for number, word in words.items():
-        if not text.is_number(word) or not np.isfinite(float(word)):
+        if not text.is_number(word) or np.isinf(float(word)):
             raise InputError(
                 f"{path}, line {number}: the class {word[:40]!r} is not a finite number. Use "
                 "numbers for all classes, or words for all."

@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from mfgnn.errors import InputError, warn
-from mfgnn.graphs.preprocessing import RawGraphs, numbered_attributes
+from mfgnn.graphs.preprocessing import numbered_attributes
+from mfgnn.graphs.raw import RawGraphs, with_edge_values
 from mfgnn.graphs.readers import text
 from mfgnn.graphs.schema import format_values
 from mfgnn.graphs.targets import as_symbols
@@ -96,7 +97,7 @@ def _read_set(
 
     graph, targets = _read_indicator(files["graph_indicator"]), None
     if target_part in files:
-        targets = _read_targets(files[target_part], files["graph_indicator"], graph)
+        targets = _read_targets(files[target_part], files["graph_indicator"], graph, real_targets)
     elif graph.max() >= len(graph):
         problem = f"there are too few nodes for {graph.max() + 1:,} graphs."
         raise text.row_error(files["graph_indicator"], int(graph.argmax()), problem)
@@ -122,7 +123,7 @@ def _read_set(
     if (file := files.get("node_attributes")) is not None and (attributes or not node_labels):
         values = per_node(text.read_table(file), file)
         text.warn_if_ambiguous_commas(file)
-    return RawGraphs(
+    raw = RawGraphs(
         name=name,
         source=str(source),
         n_node=np.bincount(graph, minlength=0 if targets is None else len(targets)),
@@ -133,9 +134,10 @@ def _read_set(
         node_labels=node_labels,
         attributes=values,
         attribute_names=() if values is None else numbered_attributes(values.shape[1]),
-        edge_values=_read_edge_values(files.get("edge_attributes")),
+        edge_labels=_read_edge_labels(files.get("edge_labels")),
         index_base=1,
     )
+    return with_edge_values(raw, _read_edge_attributes(files.get("edge_attributes")))
 
 
 def _read_indicator(file: text.File) -> np.ndarray:
@@ -149,11 +151,16 @@ def _read_indicator(file: text.File) -> np.ndarray:
     return graph - 1
 
 
-def _read_targets(file: text.File, indicator: text.File, graph: np.ndarray) -> np.ndarray:
-    """One label for each graph. Graphs after the last one in the indicator have no nodes."""
+def _read_targets(
+    file: text.File, indicator: text.File, graph: np.ndarray, real: bool
+) -> np.ndarray:
+    """One row for each graph. Graphs after the last one in the indicator have no nodes."""
     targets = text.read_symbols(file)
-    if targets.shape[1] > 1:
-        problem = f"expected one label, found {targets.shape[1]} values. Keep one column."
+    if targets.shape[1] > 1 and not real:
+        problem = (
+            f"expected one label, found {targets.shape[1]} values. Keep one column, "
+            "or name the file NAME_graph_attributes.txt if they are several real targets."
+        )
         raise text.row_error(file, 0, problem)
     if (unlabelled := np.flatnonzero(graph >= len(targets))).size:
         raise text.row_error(
@@ -172,7 +179,7 @@ def _read_targets(file: text.File, indicator: text.File, graph: np.ndarray) -> n
 def _read_edges(files: _Files, graph: np.ndarray) -> np.ndarray:
     """The edges as pairs of node numbers from 0."""
     file = files["A"]
-    edges = text.read_integers(file, 2, "two node numbers (edges are unweighted)")
+    edges = text.read_integers(file, 2, "two node numbers (weights go in NAME_edge_attributes.txt)")
     if (outside := np.argwhere((edges < 1) | (edges > len(graph)))).size:
         row, side = outside[0]
         problem = (
@@ -228,8 +235,24 @@ def _check_truncation(
         )
 
 
-def _read_edge_values(file: text.File | None) -> np.ndarray | None:
-    if file is None or not (columns := len(text.first_row(file)[0])):
+def _read_edge_labels(file: text.File | None) -> tuple[np.ndarray, ...]:
+    if file is None:
+        return ()
+    try:
+        return tuple(as_symbols(column, str(file)) for column in text.read_symbols(file).T)
+    except InputError as error:
+        warn(f"The edge labels, which the built-in networks do not use, are left out. {error}")
+        return ()
+
+
+def _read_edge_attributes(file: text.File | None) -> np.ndarray | None:
+    if file is None:
         return None
-    # Only a single column can be weights. Several columns are never used, so are not read.
-    return text.read_table(file) if columns == 1 else np.empty((0, columns))
+    try:
+        return text.read_table(file)
+    except InputError as error:
+        # A single column holds the weights, which the models need.
+        if len(text.first_row(file)[0]) == 1:
+            raise
+        warn(f"The edge attributes, which the built-in networks do not use, are left out. {error}")
+        return None

@@ -1,0 +1,369 @@
+"""What data sets of graphs and of nodes share: labels, subsets, splits and summaries."""
+
+import abc
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self, TypeVar
+
+import jax
+import jraph
+import numpy as np
+
+from mfgnn.arguments import count
+from mfgnn.errors import InputError
+from mfgnn.graphs import batches, targets
+from mfgnn.graphs.preprocessing import Options, preprocess
+from mfgnn.graphs.raw import RawGraphs
+from mfgnn.graphs.schema import Schema, Symbol
+from mfgnn.graphs.splits import Splits, fold_indices, numpy_rng, reindex, split_indices
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Dataset(abc.ABC):
+    """An immutable sequence of examples and their labels. An example is a graph or a node.
+
+    The subclasses describe the fields.
+    """
+
+    example_name: ClassVar[str]
+
+    graphs: jraph.GraphsTuple
+    labels: np.ndarray
+    raw_labels: np.ndarray
+    schema: Schema
+    name: str = "graphs"
+    _: dataclasses.KW_ONLY
+    splits: Mapping[str, np.ndarray] = dataclasses.field(default_factory=Splits)
+    ids: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.splits, Splits):
+            vars(self).update(splits=Splits(self.splits))
+        for array in (self.labels, self.raw_labels, self.ids):
+            if array is not None:
+                array.flags.writeable = False
+
+    def __len__(self) -> int:
+        """Counts the examples.
+
+        Returns:
+            The number of examples, labelled or not.
+        """
+        return len(self.labels)
+
+    def __getitem__(self, selection: Any) -> Self:
+        """Selects examples.
+
+        Args:
+            selection: An integer, a slice, a list of indices (which may repeat) or a boolean mask.
+
+        Returns:
+            A data set of the selected examples, with no ``splits``. An integer gives a data set of
+            one example.
+
+        Raises:
+            IndexError: If an index is out of range.
+            ValueError: If the selection is empty.
+        """
+        indices = _as_indices(selection, len(self), self.example_name)
+        return dataclasses.replace(
+            self,
+            labels=self.labels[indices],
+            raw_labels=self.raw_labels[indices],
+            splits=Splits(),
+            ids=None if self.ids is None else self.ids[indices],
+            **self._select(indices),
+        )
+
+    @abc.abstractmethod
+    def _select(self, indices: np.ndarray) -> dict[str, Any]:
+        """The fields that say which graphs or nodes the examples at these indices are."""
+
+    @classmethod
+    @abc.abstractmethod
+    def _join(cls, parts: list[Self], schema: Schema) -> dict[str, Any]:
+        """The schema and the fields of `_select` for the concatenation of these parts."""
+
+    @property
+    @abc.abstractmethod
+    def example_sizes(self) -> np.ndarray:
+        """The number of nodes that each example pools."""
+
+    @property
+    def num_features(self) -> int:
+        """The number of feature columns."""
+        return self.graphs.nodes.shape[1]
+
+    @property
+    def num_nodes(self) -> int:
+        """The number of nodes in ``graphs``."""
+        return self.graphs.nodes.shape[0]
+
+    @property
+    def num_edges(self) -> int:
+        """The number of undirected edges in ``graphs``."""
+        return len(self.graphs.senders) // 2
+
+    @property
+    def classes(self) -> tuple[Symbol, ...] | None:
+        """The raw classes in the order of their labels, or None for real-valued targets."""
+        return self.schema.classes
+
+    @property
+    def is_labelled(self) -> np.ndarray:
+        """Whether each example has at least one label."""
+        return ~np.isnan(self.labels).reshape(len(self), -1).all(axis=1)
+
+    def describe(self) -> dict[str, Any]:
+        """Computes summary statistics.
+
+        Returns:
+            A dict of JSON values: the numbers of graphs, examples, labelled examples, nodes, edges,
+            features and isolated nodes; the minimum, mean and maximum of the graph sizes, degrees
+            and edge weights; the sizes of the splits; and the class counts or the range of the
+            targets. Degrees count neighbours, and ``max_degree_ratio`` is the largest value over
+            the graphs of (maximum degree + 1) / (minimum degree + 1).
+        """
+        graphs, labels, schema = self.graphs, self.labels, self.schema
+        degrees = np.bincount(graphs.senders, minlength=self.num_nodes)
+        first = batches.offsets(graphs.n_node)
+        ratios = np.maximum.reduceat(degrees + 1, first) / np.minimum.reduceat(degrees + 1, first)
+        known = labels[~np.isnan(labels)]
+        classes, weights = schema.classes, batches.edge_weights(graphs)
+        counts = [int(np.sum(known == label)) for label in targets.class_labels(classes or ())]
+        return {
+            "name": self.name,
+            "example": self.example_name,
+            "num_examples": len(self),
+            "num_labelled": int(self.is_labelled.sum()),
+            "num_graphs": len(graphs.n_node),
+            "num_nodes": self.num_nodes,
+            "num_edges": self.num_edges,
+            "nodes_per_graph": _min_mean_max(graphs.n_node),
+            "degree": _min_mean_max(degrees),
+            "max_degree_ratio": float(ratios.max()),
+            "isolated_nodes": int(np.sum(degrees == 0)),
+            "edgeless_graphs": int(np.sum(graphs.n_edge == 0)),
+            "edge_weights": None if weights is None else _min_mean_max(weights),
+            "num_edge_features": schema.num_edge_features,
+            "num_features": schema.num_features,
+            "features": schema.describe_features(),
+            "max_feature_norm": float(np.sqrt(batches.squared_norms(graphs.nodes).max())),
+            "classes": None if classes is None else list(classes),
+            "class_counts": None if classes is None else counts,
+            "targets": _min_mean_max(known) if classes is None and known.size else None,
+            "target_names": list(schema.targets),
+            "splits": {name: len(part) for name, part in self.splits.items()},
+        }
+
+    def fingerprint(self) -> str:
+        """Hashes the graphs, edge weights, node features, examples and labels, in their order.
+
+        Returns:
+            A SHA-256 digest in hexadecimal. Edge features, splits, ids, and the names of the data
+            set, its columns and its classes do not affect it.
+        """
+        digest = hashlib.sha256()
+        for array in self._hashed_arrays():
+            digest.update(str(array.shape).encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+    def split(
+        self, fraction: float, *, key: jax.Array, stratify: bool = False
+    ) -> tuple[Self, Self]:
+        """Splits the examples at random into a training set and a test set.
+
+        Args:
+            fraction: The share of the training set, which has ``round(fraction * len(self))``
+                examples.
+            key: A JAX random key. The draw is made on the host, so not inside ``jit`` or ``vmap``.
+            stratify: Whether to keep the proportions of the classes, and of missing labels, in both
+                parts. The parts are then not i.i.d. samples.
+
+        Returns:
+            The training set and the test set, both shuffled.
+
+        Raises:
+            ValueError: If one part would be empty.
+
+        Examples:
+            >>> data = mf.CorePeriphery().sample(jax.random.key(0), 20)
+            >>> train, test = data.split(0.7, key=jax.random.key(1))
+            >>> len(train), len(test)
+            (14, 6)
+        """
+        train, test = split_indices(self._strata(stratify), fraction, key, self.example_name)
+        return self[train], self[test]
+
+    def folds(self, k: int, *, key: jax.Array, stratify: bool = False) -> list[tuple[Self, Self]]:
+        """Splits the examples at random for k-fold cross-validation.
+
+        Args:
+            k: The number of folds, from 2 to the number of examples.
+            key: A JAX random key.
+            stratify: Whether to spread every class evenly over the folds.
+
+        Returns:
+            k pairs ``(train, test)``. Every example is in exactly one test set.
+        """
+        folds = fold_indices(self._strata(stratify), k, key, self.example_name)
+        return [(self[train], self[test]) for train, test in folds]
+
+    def sample(self, key: jax.Array, n: int) -> Self:
+        """Draws examples uniformly with replacement, so that a data set can serve as a population.
+
+        Args:
+            key: A JAX random key.
+            n: The number of examples.
+
+        Returns:
+            A data set of n examples.
+        """
+        size = count(f"The number of {self.example_name}s", n)
+        return self[numpy_rng(key).integers(len(self), size=size)]
+
+    def with_labels(self, labels: Any, *, regression: bool = False) -> Self:
+        """Replaces the labels.
+
+        Args:
+            labels: One raw class, real target or row of real targets for each example. NaN, None,
+                pandas' NA and masked entries are missing labels.
+            regression: Whether integer labels are real-valued targets and not classes.
+
+        Returns:
+            The same examples with these labels, and with the classes found among them.
+        """
+        raw = targets.check_targets(labels, len(self), self.name, self.example_name)
+        names = targets.column_names(labels)
+        schema = targets.fit_classes(self.schema, raw, regression=regression, names=names)
+        return self._relabel(raw, schema)
+
+    def select_classes(self, first: Symbol, second: Symbol) -> Self:
+        """Makes a binary task from two of the classes.
+
+        Args:
+            first: A raw class.
+            second: Another raw class.
+
+        Returns:
+            The examples of these two classes, and any unlabelled ones. The larger class has the
+            label +1, the other −1.
+
+        Raises:
+            ValueError: If no example has one of the classes, or the targets are real-valued.
+        """
+        raw = self.raw_labels
+        schema = targets.select_classes(self.schema, raw, first, second, self.example_name)
+        return self._relabel(raw, schema)
+
+    def one_vs_rest(self, positive: Symbol) -> Self:
+        """Makes a binary task of one class against all the others.
+
+        Args:
+            positive: A raw class.
+
+        Returns:
+            All examples, with the label +1 if they have this class and −1 if they have another.
+
+        Raises:
+            ValueError: If no example has the class, or the targets are real-valued.
+        """
+        schema = targets.one_vs_rest(self.schema, self.raw_labels, positive, self.example_name)
+        return self._relabel(self.raw_labels, schema)
+
+    @classmethod
+    def concatenate(cls, datasets: Iterable[Self]) -> Self:
+        """Concatenates data sets.
+
+        Args:
+            datasets: Data sets of this kind, with the same feature columns and classes. Sets of
+                nodes must be on the same graph.
+
+        Returns:
+            All their examples in order, under the name of the first data set and with no
+            ``splits``.
+
+        Raises:
+            ValueError: If the columns or classes differ. Load the later sets with ``like=``.
+        """
+        parts = list(datasets)
+        if not parts:
+            raise InputError("There is no data set to concatenate.")
+        if others := [type(part).__name__ for part in parts if not isinstance(part, cls)]:
+            raise InputError(f"{cls.__name__}.concatenate cannot take a {others[0]}.")
+        schema = next((part.schema for part in parts if not part.schema.is_plain), parts[0].schema)
+        for part in parts:
+            schema.check_compatible(part.schema)
+        ids = [part.ids for part in parts if part.ids is not None]
+        return cls(
+            labels=np.concatenate([part.labels for part in parts]),
+            raw_labels=targets.concatenate_raw([part.raw_labels for part in parts]),
+            name=parts[0].name,
+            ids=np.concatenate(ids) if len(ids) == len(parts) else None,
+            **cls._join(parts, schema),
+        )
+
+    @classmethod
+    def _from_raw(
+        cls, raw: RawGraphs, name: str, options: Options, *, attributes: bool | None = None
+    ) -> Self:
+        if attributes is None:
+            attributes = raw.attributes is not None
+        fields = preprocess(raw, attributes=attributes, **options)
+        return cls(**fields._asdict(), name=name)._without_dropped_classes()
+
+    def _relabel(self, raw: np.ndarray, schema: Schema) -> Self:
+        labels = targets.encode_targets(schema, raw, self.name)
+        relabelled = dataclasses.replace(self, labels=labels, raw_labels=raw, schema=schema)
+        return relabelled._without_dropped_classes()
+
+    def _without_dropped_classes(self) -> Self:
+        if self.schema.other_classes != "dropped":
+            return self
+        kept = self.is_labelled | targets.is_missing(self.raw_labels)
+        if kept.all():
+            return self
+        return dataclasses.replace(self[kept], splits=reindex(self.splits, kept))
+
+    def _hashed_arrays(self) -> list[np.ndarray]:
+        return [*batches.defining_arrays(self.graphs), self.labels]
+
+    def _strata(self, stratify: bool) -> np.ndarray:
+        return self.labels if stratify else np.zeros(len(self))
+
+
+_Data = TypeVar("_Data", bound=Dataset)
+
+
+def with_numeric_targets(data: _Data) -> _Data:
+    """The same examples, with their numeric raw classes as real-valued targets."""
+    labels, schema = data.raw_labels.astype(np.float32), targets.as_regression(data.schema)
+    return dataclasses.replace(data, labels=labels, schema=schema)
+
+
+def _as_indices(selection: Any, size: int, example: str) -> np.ndarray:
+    if isinstance(selection, slice):
+        indices = np.arange(*selection.indices(size))
+    else:
+        indices = np.atleast_1d(np.asarray(selection))
+    if indices.dtype == bool:
+        if indices.shape != (size,):
+            raise InputError(f"A mask over {size:,} {example}s cannot have shape {indices.shape}.")
+        indices = np.flatnonzero(indices)
+    if not indices.size:
+        raise InputError(f"The selection holds no {example}, and a data set needs at least one.")
+    if indices.ndim != 1 or indices.dtype.kind not in "iu":
+        raise InputError(
+            f"Select {example}s with an integer, a slice, a list of integers or a mask."
+        )
+    if (outside := indices[(indices < -size) | (indices >= size)]).size:
+        raise IndexError(
+            f"There is no {example} {outside[0]} in a data set of {size:,} {example}s."
+        )
+    return indices
+
+
+def _min_mean_max(values: np.ndarray) -> dict[str, float]:
+    return {"min": values.min().item(), "mean": values.mean().item(), "max": values.max().item()}

@@ -1,0 +1,189 @@
+"""From the edge list of a reader to simple undirected edges, with their weights and features."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from mfgnn.errors import InputError, warn
+from mfgnn.graphs import batches
+from mfgnn.graphs.raw import RawGraphs
+from mfgnn.graphs.schema import Schema
+from mfgnn.graphs.targets import index_in
+
+MAX_EDGE_FEATURE_BYTES = 2**30
+_IGNORE_OPTION = "ignore_edge_weights=True (--ignore-edge-weights)"
+
+
+class Edges(NamedTuple):
+    """Every edge once in each direction, sorted by sender and then by receiver.
+
+    Attributes:
+        senders: The first node of each entry.
+        receivers: The second node.
+        weights: The weight of each entry, or None if all are 1.
+        origins: The position of each entry in the reader's list, if that has values on its edges.
+    """
+
+    senders: np.ndarray
+    receivers: np.ndarray
+    weights: np.ndarray | None = None
+    origins: np.ndarray | None = None
+
+
+def simplify(raw: RawGraphs, *, ignore_weights: bool) -> Edges:
+    """Drops self-loops, directions and edges of weight 0, and merges duplicates."""
+    num_nodes = int(raw.n_node.sum())
+    batches.check_size(num_nodes, 0)
+    present, weights = _check_weights(raw, ignore_weights)
+    senders, receivers = raw.senders, raw.receivers
+    if not present.all():
+        senders, receivers = senders[present], receivers[present]
+    if raw.directed:
+        _warn_if_asymmetric(senders, receivers, num_nodes, raw.source)
+    if weights is None and raw.edge_attributes is None and not raw.edge_labels:
+        return Edges(*batches.to_simple_undirected(senders, receivers, num_nodes))
+
+    # The sort is stable, so an entry takes the values of its own direction if that is listed.
+    codes = batches.edge_codes(np.r_[senders, receivers], np.r_[receivers, senders], num_nodes)
+    order = np.argsort(codes, kind="stable")
+    codes = codes[order]
+    first = np.flatnonzero(np.diff(codes, prepend=-1))
+    codes = codes[first]
+    listed = np.flatnonzero(present).take(order, mode="wrap")
+    del order
+    origins = listed[first]
+    if weights is not None:
+        weights = _merge_weights(raw, weights[listed], first, origins)
+    return Edges(*batches.edge_ends(codes, num_nodes), weights, origins)
+
+
+def encode_features(
+    raw: RawGraphs, edges: Edges, schema: Schema, *, fit: bool
+) -> tuple[np.ndarray | None, Schema]:
+    """The edge features and their schema, which has new edge columns if ``fit``.
+
+    The built-in networks ignore edge features, so unusable ones give a warning and not an error.
+    """
+    shape = len(edges.senders), schema.num_edge_features
+    if raw.edge_attributes is None and not raw.edge_labels:
+        return np.zeros(shape, np.float32) if shape[1] else None, schema
+    kind = "edge labels, such as bond types" if raw.edge_labels else "edge attributes"
+    unused = f"{raw.source} has {kind}. The built-in networks do not use them"
+    try:
+        attributes, labels = _select_values(raw, edges)
+        columns = _fit_columns(schema, attributes, labels) if fit else schema
+        features = _fill_columns(columns, attributes, labels)
+    except InputError as error:
+        warn(f"{unused}, and they are left out: {error}")
+        return np.zeros(shape, np.float32) if shape[1] else None, schema
+    warn(f'{unused}. They are kept in data.graphs.edges["features"] for your own neurons.')
+    return features, columns
+
+
+def _check_weights(raw: RawGraphs, ignored: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """Which entries are edges, and the float32 weight of every entry unless all edges have 1."""
+    present, given = raw.senders != raw.receivers, raw.edge_weights
+    if given is None or np.all(given == 1):
+        return present, None
+    if ignored and raw.weights_are_assumed:
+        if np.any(given == 0):
+            warn(
+                f"{raw.source} has edges whose one attribute is 0. They are kept, since it may be "
+                "a code or a length. If it is a weight and 0 means no edge, remove those edges."
+            )
+        return present, None
+    if given.shape != present.shape:
+        raise InputError(
+            f"{raw.source} lists {len(present):,} edges, but {len(given):,} edge weights. Give "
+            "one weight for each edge."
+        )
+    if ignored:
+        return present & (given != 0), None
+    if given.dtype.kind not in "biuf":
+        raise InputError(
+            f"{raw.source} has edge weights that are not real numbers. Correct them, or count "
+            f"every edge as 1 with {_IGNORE_OPTION}."
+        )
+    with np.errstate(over="ignore"):
+        weights = given.astype(np.float32)
+    if (bad := np.flatnonzero(present & ~((given >= 0) & np.isfinite(weights)))).size:
+        value = given[bad[0]]
+        problem = "negative" if value < 0 else "not a finite number in float32"
+        raise InputError(
+            f"{raw.source}: {raw.describe_edge(bad[0])} has the weight {value:g}, which is "
+            f"{problem}. Correct the edge weights, or count every edge as 1 with {_IGNORE_OPTION}."
+        )
+    if raw.weights_are_assumed and np.any(present & (weights == 0)):
+        warn(
+            f"{raw.source} has edges whose one attribute is 0. It is read as a weight, so they are "
+            f"left out. If it is a code or a length, keep them with {_IGNORE_OPTION}."
+        )
+    present &= weights != 0
+    return present, weights if np.any(present & (weights != 1)) else None
+
+
+def _merge_weights(
+    raw: RawGraphs, weights: np.ndarray, first: np.ndarray, origins: np.ndarray
+) -> np.ndarray:
+    """The largest weight in each run of duplicates. ``first`` holds the start of each run."""
+    largest, smallest = np.maximum.reduceat(weights, first), np.minimum.reduceat(weights, first)
+    if (differ := np.flatnonzero(largest != smallest)).size:
+        entry, number = differ[0], len(differ) // 2
+        warn(
+            f"{raw.source} lists {number:,} edge{'s' * (number > 1)} more than once with different "
+            f"weights, such as {raw.describe_edge(origins[entry])} with {smallest[entry]:g} and "
+            f"{largest[entry]:g}. Each gets its largest weight."
+        )
+    return largest
+
+
+def _warn_if_asymmetric(
+    senders: np.ndarray, receivers: np.ndarray, num_nodes: int, source: str
+) -> None:
+    if number := np.count_nonzero(~batches.has_reverse(senders, receivers, num_nodes)):
+        warn(
+            f"{source} is directed: {number:,} of {len(senders):,} edges have no reverse. The "
+            "models take undirected graphs, so the directions are dropped."
+        )
+
+
+def _select_values(raw: RawGraphs, edges: Edges) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The attributes and the columns of labels of the simple edges."""
+    listed, attributes = len(raw.senders), raw.edge_attributes
+    if attributes is None:
+        attributes = np.empty((listed, 0))
+    for values in (attributes, *raw.edge_labels):
+        if len(values) != listed:
+            raise InputError(f"there are {len(values):,} rows of them for {listed:,} edges.")
+    attributes = attributes[edges.origins]
+    is_real = attributes.dtype.kind in "biuf"
+    if not is_real or not np.all(np.abs(attributes) <= np.finfo(np.float32).max):
+        raise InputError("some are not finite numbers in float32.")
+    return attributes, [column[edges.origins] for column in raw.edge_labels]
+
+
+def _fit_columns(schema: Schema, attributes: np.ndarray, labels: list[np.ndarray]) -> Schema:
+    distinct = tuple(tuple(np.unique(column).tolist()) for column in labels)
+    return dataclasses.replace(schema, edge_attributes=attributes.shape[1], edge_labels=distinct)
+
+
+def _fill_columns(schema: Schema, attributes: np.ndarray, labels: list[np.ndarray]) -> np.ndarray:
+    """The attributes, then the one-hot labels. A label with no column gives zeros."""
+    (num_entries, column), width = attributes.shape, schema.num_edge_features
+    if not labels and column == width:
+        # Exported features come back as plain attributes.
+        return attributes.astype(np.float32)
+    if (column, len(labels)) != (schema.edge_attributes, len(schema.edge_labels)):
+        raise InputError(f"like= has {'other' if width else 'no'} edge columns.")
+    if 4 * num_entries * width > MAX_EDGE_FEATURE_BYTES:
+        raise InputError(
+            f"their {width:,} columns would take over {MAX_EDGE_FEATURE_BYTES >> 30} GiB."
+        )
+    features = np.zeros((num_entries, width), np.float32)
+    features[:, :column] = attributes
+    for values, known in zip(labels, schema.edge_labels, strict=True):
+        index = index_in(values, known)
+        features[np.flatnonzero(index >= 0), column + index[index >= 0]] = 1
+        column += len(known)
+    return features

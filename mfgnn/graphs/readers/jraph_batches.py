@@ -1,0 +1,157 @@
+"""Conversion from jraph."""
+
+import dataclasses
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jraph
+import numpy as np
+
+from mfgnn.errors import InputError, warn
+from mfgnn.graphs.batches import FEATURES, WEIGHTS, edge_features, edge_weights
+from mfgnn.graphs.raw import RawGraphs, with_edge_values
+from mfgnn.graphs.readers.arrays import (
+    Categorical,
+    all_or_none,
+    per_graph,
+    read_arrays,
+    stack_edge_values,
+    stack_targets,
+    with_categorical,
+)
+from mfgnn.graphs.schema import format_values
+
+
+def read_graphs(
+    graphs: Any, labels: Any, padded: bool | None, categorical: Categorical, like: Any
+) -> RawGraphs:
+    """See `GraphDataset.from_jraph`."""
+    given = [graphs] if isinstance(graphs, jraph.GraphsTuple) else per_graph(graphs, "the batches")
+    real = [_check_batch(batch) for batch in given]
+    if padded is None:
+        real = _unpad_automatically(real, labels)
+    elif padded:
+        real = [_unpad(batch) for batch in real]
+    singles = [graph for batch in real for graph in jraph.unbatch_np(batch._replace(edges=None))]
+    if labels is None:
+        labels = stack_targets(all_or_none([graph.globals for graph in singles], "globals"))
+    features = all_or_none([graph.nodes for graph in singles], "node features")
+    raw = read_arrays(
+        edges=[np.stack([graph.senders, graph.receivers], axis=1) for graph in singles],
+        num_nodes=[graph.n_node[0] for graph in singles],
+        features=features,
+        labels=labels,
+        source="The jraph batch",
+    )
+    return _with_edges(with_categorical(raw, features, categorical, like), real)
+
+
+def _with_edges(raw: RawGraphs, batches: list[jraph.GraphsTuple]) -> RawGraphs:
+    """The graphs with the weights and features in a dict of edges, or the values in an array."""
+    counts = [len(batch.senders) for batch in batches]
+    if not any(isinstance(batch.edges, dict) for batch in batches):
+        values = [batch.edges for batch in batches]
+        return with_edge_values(raw, stack_edge_values(values, counts, raw.source))
+    if any(isinstance(batch.edges, np.ndarray) for batch in batches):
+        raise InputError("The edges are a dict in some batches and an array in others.")
+    weights = stack_edge_values([edge_weights(batch) for batch in batches], counts, raw.source)
+    features = [edge_features(batch) for batch in batches]
+    # No value can stand for a missing feature, as 1 does for a missing weight.
+    attributes = stack_edge_values(features, [0] * len(batches), raw.source)
+    return dataclasses.replace(
+        raw, edge_weights=None if weights is None else weights.ravel(), edge_attributes=attributes
+    )
+
+
+def _check_batch(batch: Any) -> jraph.GraphsTuple:
+    """The batch in NumPy arrays, if its sizes agree."""
+    if not isinstance(batch, jraph.GraphsTuple):
+        raise InputError(f"from_jraph takes jraph.GraphsTuple, not {type(batch).__name__}.")
+    for name, value in batch._asdict().items():
+        if isinstance(value, Mapping) and (name != "edges" or value.keys() - {WEIGHTS, FEATURES}):
+            keys = f", or use the keys {WEIGHTS!r} and {FEATURES!r}" if name == "edges" else ""
+            raise InputError(
+                f"The {name} are a dict. Choose one array with _replace({name}=...){keys}."
+            )
+    # A copy, since jraph's unbatching shifts the edges in place.
+    batch = jraph.GraphsTuple(*map(_copy, batch))
+    if batch.senders is None:
+        batch = batch._replace(senders=np.zeros(0, int), receivers=np.zeros(0, int))
+    num_nodes, num_edges = batch.n_node.sum(), batch.n_edge.sum()
+    if {len(batch.senders), len(batch.receivers)} != {num_edges} or (
+        batch.nodes is not None and len(batch.nodes) != num_nodes
+    ):
+        raise InputError("n_node and n_edge do not add up to the nodes and edges of the batch.")
+    return batch
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _copy(array) for name, array in value.items()}
+    return None if value is None else np.array(value)
+
+
+def _last_graph(batch: jraph.GraphsTuple) -> tuple[int, int, int]:
+    """The index of the last non-empty graph, of its first node and of its first edge.
+
+    jraph pads with one graph that takes all the extra nodes and edges, then with empty graphs.
+    """
+    last = np.flatnonzero(batch.n_node).max(initial=0)
+    return last, batch.n_node[:last].sum(), batch.n_edge[:last].sum()
+
+
+def _unpad(batch: jraph.GraphsTuple) -> jraph.GraphsTuple:
+    last, node, edge = _last_graph(batch)
+    if not last:
+        raise InputError(
+            "With padded=True the last graph with nodes is padding, and this batch has no graph "
+            "before it. If it is a real graph, pass padded=False."
+        )
+    stops = (node, edge, edge, edge, last, last, last)
+    return jraph.GraphsTuple(
+        *(
+            jax.tree.map(operator.itemgetter(slice(stop)), field)
+            for field, stop in zip(batch, stops, strict=True)
+        )
+    )
+
+
+def _is_padded(batch: jraph.GraphsTuple) -> bool | None:
+    """Whether the batch ends in padding, or None if a real graph could look the same."""
+    last, node, edge = _last_graph(batch)
+    ends = np.concatenate([batch.senders[edge:], batch.receivers[edge:]])
+    values = [(batch.nodes, node), (batch.edges, edge), (batch.globals, last)]
+    zero = not any(
+        np.any(array[start:]) for field, start in values for array in jax.tree.leaves(field)
+    )
+    if not last or not zero or np.any(ends != node):
+        return False
+    # Real graphs neither repeat a self-loop nor lack nodes.
+    return True if len(batch.senders) - edge > 1 or last < len(batch.n_node) - 1 else None
+
+
+def _unpad_automatically(batches: list[jraph.GraphsTuple], labels: Any) -> list[jraph.GraphsTuple]:
+    """The real graphs. The number of labels, if any are given, resolves ambiguous batches."""
+    padded = [_is_padded(batch) for batch in batches]
+    real = [b if found is False else _unpad(b) for b, found in zip(batches, padded, strict=True)]
+    ambiguous = [number for number, found in enumerate(padded) if found is None]
+    num_real = sum(len(batch.n_node) for batch in real)
+    surplus = None if labels is None else operator.length_hint(labels) - num_real
+    if not ambiguous or surplus == 0:
+        return real
+    if surplus == len(ambiguous):
+        return [batches[number] if number in ambiguous else b for number, b in enumerate(real)]
+    advice = "Say which with padded=True or padded=False."
+    for batch in (batches[number] for number in ambiguous):
+        if batch.nodes is None and not batch.n_edge[-1]:
+            raise InputError(
+                "The last graph has neither features nor edges, so it may be padding or a real "
+                f"graph. {advice}"
+            )
+    warn(
+        f"The last graph of batch {format_values(ambiguous)} holds only zeros and no edge between "
+        f"two nodes. It is left out as padding, but it may be a real graph. {advice}"
+    )
+    return real
