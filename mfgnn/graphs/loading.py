@@ -2,9 +2,11 @@
 
 import dataclasses
 import os
+import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -14,12 +16,16 @@ from mfgnn.errors import InputError, warn
 from mfgnn.graphs.building import build_dataset
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.graphs.generators import NUM_GRAPHS, SOURCES
-from mfgnn.graphs.preprocessing import RawGraphs, schema_of
-from mfgnn.graphs.readers import dgcnn, text, tu
+from mfgnn.graphs.nodes import NodeDataset
+from mfgnn.graphs.preprocessing import schema_of
+from mfgnn.graphs.raw import RawGraphs
+from mfgnn.graphs.readers import dgcnn, files, markup, npz, ogb, tables, text, tu
+from mfgnn.graphs.readers.options import RawTables, ReadOptions, check_choices, refuse_unused
 from mfgnn.graphs.schema import Symbol
 
-# The first reader that accepts a path reads it.
-READERS = (tu, dgcnn)
+# The first reader that accepts a path reads it. The last two take any folder and any file.
+READERS = (ogb, npz, tables, markup, tu, dgcnn)
+_PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".gpickle")
 
 _TU_URL = "https://www.chrsmrrs.com/graphkerneldatasets"
 _TIMEOUT_SECONDS = 30
@@ -48,45 +54,80 @@ def load(
     ignore_unknown_node_labels: bool = False,
     ignore_labels: bool = False,
     key: jax.Array | None = None,
-) -> GraphDataset:
-    """Loads a data set of graphs from a path or by name.
+    split: str | int | None = None,
+    label: str | Sequence[str] | None = None,
+    features: str | Sequence[str] | None = None,
+    node_labels: str | Sequence[str] | None = None,
+    id_column: str | None = None,
+    graph_column: str | None = None,
+    source_column: str | None = None,
+    target_column: str | None = None,
+    weight_column: str | None = None,
+    nodes: str | os.PathLike[str] | None = None,
+    edges: str | os.PathLike[str] | None = None,
+    graphs: str | os.PathLike[str] | None = None,
+    feature_pairs: str | os.PathLike[str] | None = None,
+) -> GraphDataset | NodeDataset:
+    """Loads a set of graphs, or one graph with labels on its nodes, from a path or by name.
 
     Edges are made undirected, duplicates are merged and self-loops are dropped. Node labels are
-    one-hot encoded.
+    one-hot encoded. The options from ``label`` on are for tables, whose columns they name in any
+    letter case; those up to ``node_labels``, ``graph_column`` and ``weight_column`` also name
+    attributes in GraphML and GML. An option that does not apply to the source is an error.
 
     Args:
-        source: A TU folder or zip file, a text file in the format of DGCNN, or a name in any
-            letter case: ``"learnable"`` (1,000 graphs of `CorePeriphery`); the synthetic sets
-            ``"SBM-1"``, ``"SBM-2"``, ``"SBM-3"``, ``"ER-4"`` and ``"ER-5"`` of Aminian et al.; or a
-            known TU data set such as ``"PROTEINS"``, which is downloaded once. An existing path
-            takes precedence over a name.
+        source: A TU or OGB folder or zip file; an ``.npz`` file of one graph; a node table, an edge
+            table or their folder, in CSV or TSV; a GraphML or GML file; a text file in the format
+            of DGCNN; or a name in any letter case: ``"learnable"`` (1,000 graphs of
+            `CorePeriphery`); the synthetic sets ``"SBM-1"``, ``"SBM-2"``, ``"SBM-3"``, ``"ER-4"``
+            and ``"ER-5"`` of Aminian et al.; or a known TU data set such as ``"PROTEINS"``, which
+            is downloaded once. An existing path takes precedence over a name.
         like: A data set or a trained model whose feature columns, scaling and classes to use.
-        attributes: Whether to use node attributes in addition to node labels. Without node labels
-            they are always used.
+        attributes: Whether to use node attributes in addition to node labels. Without node labels,
+            and in formats other than TU and DGCNN, they are always used.
         scale: Whether to standardise the attributes and rescale every feature row to norm ≤ 1.
         classes: Two raw classes to keep, of which the larger becomes +1.
         one_vs_rest: A raw class that becomes +1, while all others become −1.
         regression: Whether integer labels are real-valued targets and not classes.
         drop_empty: Whether to drop graphs with no nodes, which are otherwise an error.
-        ignore_edge_weights: Whether to give every edge the weight 1. Other weights are otherwise
-            an error.
+        ignore_edge_weights: Whether to give every edge the weight 1.
         ignore_unknown_node_labels: Whether a node label that ``like`` has no column for gives zeros
             in all those columns, with a warning. It is otherwise an error.
-        ignore_labels: Whether to leave the graphs' own labels out, for prediction. A TU data set
+        ignore_labels: Whether to leave the labels of the examples out, for prediction. The files
             may also have none.
         key: A JAX random key, to draw another sample of a synthetic set. Without it a name always
             gives the same data set.
+        split: Which split of the files to put in ``splits``: the name of an OGB split, the number
+            of an npz split (by default 0), or a table's column (by default ``split``).
+        label: The column of the classes or targets, or several columns of real-valued targets. By
+            default it is ``label``, ``class`` or ``target``, or else the only column of repeated
+            words, with a warning.
+        features: The node table's columns of real-valued features. By default these are all
+            columns of numbers that have no other use.
+        node_labels: The node table's columns of categories, which become one-hot features.
+        id_column: The column of the node ids, by default ``id``, ``node`` or ``name``.
+        graph_column: The column that says which graph a node is in, by default ``graph``. With one,
+            the examples are the graphs; without, the nodes.
+        source_column: The column of one end of each edge, by default ``source`` or ``from``.
+        target_column: The column of the other end, by default ``target`` or ``to``.
+        weight_column: The column of the edge weights, by default ``weight``.
+        nodes: The path of the node table, if its name does not follow from that of ``source``.
+        edges: Likewise for the edge table.
+        graphs: Likewise for a table with one row for each graph, with its label and split.
+        feature_pairs: Likewise for a table of sparse features, with the columns ``node``,
+            ``feature`` and optionally ``value``.
 
     Returns:
-        A `GraphDataset`.
+        A `NodeDataset` if the examples are the nodes of one graph, and otherwise a `GraphDataset`.
 
     Raises:
         ValueError: If the source is not found, cannot be downloaded, or is malformed. For a bad
             line the message gives the file and the line number.
 
     Warns:
-        UserWarning: If there are no node features, so that they are made from the degrees; if edge
-            attributes are left out; or if the files look truncated or mistyped.
+        UserWarning: If there are no node features, so that they are made from the degrees; if
+            directions, edge features or columns are not used; if the label column is inferred; or
+            if the files look truncated or mistyped.
 
     Examples:
         >>> data = mf.load("ER-5")
@@ -99,7 +140,19 @@ def load(
         >>> new.schema == data.schema
         True
 
+        A node table and an edge table make a node task:
+
+        >>> from pathlib import Path
+        >>> _ = Path("nodes.csv").write_text("id,age,club\\nAda,36,a\\nBo,41,b\\nCy,29,a\\n")
+        >>> _ = Path("edges.csv").write_text("source,target\\nAda,Bo\\nBo,Cy\\n")
+        >>> people = mf.load("nodes.csv", label="club")
+        >>> len(people), people.num_edges, people.schema.attributes
+        (3, 2, ('age',))
+
     References:
+        Hu, Fey, Zitnik, Dong, Ren, Liu, Catasta and Leskovec, "Open Graph Benchmark: Datasets for
+        machine learning on graphs", 2020.
+
         Morris, Kriege, Bause, Kersting, Mutzel and Neumann, "TUDataset: A collection of benchmark
         datasets for learning with graphs", 2020.
 
@@ -113,20 +166,47 @@ def load(
         raise InputError("like, classes and one_vs_rest each fix the classes. Give only one.")
     if classes is not None and (isinstance(classes, str | int) or len(classes) != 2):
         raise InputError(f"classes must be two raw classes, such as (1, 2), not {classes!r}.")
+    choices = check_choices(
+        split=split,
+        label=label,
+        features=features,
+        node_labels=node_labels,
+        id_column=id_column,
+        graph_column=graph_column,
+        source_column=source_column,
+        target_column=target_column,
+        weight_column=weight_column,
+        nodes=nodes,
+        edges=edges,
+        graphs=graphs,
+        feature_pairs=feature_pairs,
+    )
     found = _locate(source)
     if isinstance(found, Path):
         if key is not None:
             raise InputError(f"key only applies to a synthetic data set, and {source} is not one.")
+        reader = _reader_of(found)
+        refuse_unused(choices, getattr(reader, "OPTIONS", ()), reader.DESCRIPTION)
         schema = None if like is None else schema_of(like)
-        read_attributes = attributes or bool(getattr(schema, "attributes", ()))
         real_targets = not schema.from_classes if schema and schema.classes is None else regression
-        raw = _read(found, attributes=read_attributes, regression=real_targets)
+        options = ReadOptions(
+            schema=schema,
+            regression=real_targets,
+            ignore_labels=ignore_labels,
+            ignore_edge_weights=ignore_edge_weights,
+            **choices,
+        )
+        raw = _read(reader, found, options, attributes or bool(schema and schema.attributes))
+        if reader not in (tu, dgcnn):
+            attributes = attributes or raw.attributes is not None
+        if raw.targets is None and like is None and not ignore_labels and reader in (tu, ogb, npz):
+            missing = f"file {raw.name}_graph_labels.txt" if reader is tu else "labels"
+            warn(f"{source} has no {missing}, so it serves only for prediction.")
     else:
+        refuse_unused(choices, (), "a synthetic data set")
         raw = _generate(found, jax.random.key(0) if key is None else key)
     if ignore_labels:
         raw = dataclasses.replace(raw, targets=None)
-    elif raw.targets is None and like is None:
-        warn(f"{source} has no file {raw.name}_graph_labels.txt, so it serves only for prediction.")
     data = build_dataset(
         raw,
         like=like,
@@ -137,7 +217,11 @@ def load(
         ignore_edge_weights=ignore_edge_weights,
         ignore_unknown_node_labels=ignore_unknown_node_labels,
     )
-    assert isinstance(data, GraphDataset)
+    if like is None and isinstance(raw, RawTables):
+        chosen = dataclasses.replace(
+            data.schema, label_columns=raw.label_columns, node_label_columns=raw.node_label_columns
+        )
+        data = dataclasses.replace(data, schema=chosen)
     if classes is not None:
         return data.select_classes(*classes)
     return data if one_vs_rest is None else data.one_vs_rest(one_vs_rest)
@@ -148,14 +232,14 @@ def _locate(source: str | os.PathLike[str]) -> Path | str:
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise InputError(
             f"load takes a path or a name, not {source!r:.40}. For graphs in memory, use the "
-            "from_ methods of GraphDataset."
+            "from_ methods of GraphDataset and NodeDataset."
         )
     given = os.fspath(source)
     path = Path(os.path.expanduser(given))
     names = [*SOURCES, *CHECKSUMS]
     # A folder of results that is named after a data set must not hide that data set.
     is_name = given.lower() in map(str.lower, names)
-    if os.path.exists(path) and not (is_name and path.is_dir() and not tu.find_sets(path)):
+    if os.path.exists(path) and not (is_name and path.is_dir() and not _holds_data(path)):
         return path
     if path.name != given or path.suffix:
         raise InputError(f"There is no file or folder {given}. Check the path.")
@@ -163,15 +247,53 @@ def _locate(source: str | os.PathLike[str]) -> Path | str:
     return name if name in SOURCES else _download(name)
 
 
-def _read(path: Path, *, attributes: bool, regression: bool) -> RawGraphs:
+def _holds_data(folder: Path) -> bool:
+    return bool(tu.find_sets(folder)) or ogb.accepts(folder) or tables.accepts(folder)
+
+
+def _reader_of(path: Path) -> ModuleType:
+    # A TU data set may have tables beside it.
+    if path.is_dir() and tu.find_sets(path):
+        return tu
     reader = next(reader for reader in READERS if reader.accepts(path))
-    try:
-        return reader.read(path, attributes=attributes, regression=regression)
-    except text.UnknownFormatError as error:
-        formats = ", or ".join(each.DESCRIPTION for each in READERS)
+    if reader is dgcnn and _is_pickle(path):
+        raise _pickle_error(path)
+    if reader is tu and path.is_dir():
+        places = ("*", "raw/*", "processed/*")
+        if pickle := next((f for p in places for f in sorted(path.glob(p)) if _is_pickle(f)), None):
+            raise _pickle_error(pickle)
         raise InputError(
-            f"{error} Give {formats}. Unpack any other archive first. Read other formats in "
-            "Python, and pass the graphs to GraphDataset.from_arrays or from_networkx."
+            f"{path} holds no TU data set (NAME_A.txt), no OGB data set (raw/num-node-list.csv.gz) "
+            "and no pair of tables (nodes.csv and edges.csv). For another format, give the file."
+        )
+    return reader
+
+
+def _is_pickle(path: Path) -> bool:
+    is_planetoid = re.fullmatch(r"ind\..+\.((all|t)?[xy]|graph|test\.index)", path.name)
+    return files.format_suffix(path) in _PICKLE_SUFFIXES or bool(is_planetoid)
+
+
+def _pickle_error(path: Path) -> InputError:
+    return InputError(
+        f"{path} is a Python pickle or belongs to one. Reading a pickle can run any code, so mfgnn "
+        "never does. If you trust it, open it with the library that wrote it, such as PyTorch "
+        "Geometric's Planetoid, and pass the result to NodeDataset.from_pyg or "
+        "GraphDataset.from_pyg."
+    )
+
+
+def _read(reader: ModuleType, path: Path, options: ReadOptions, attributes: bool) -> RawGraphs:
+    try:
+        if reader in (tu, dgcnn):
+            return reader.read(path, attributes=attributes, regression=options.regression)
+        return reader.read(path, options)
+    except text.UnknownFormatError as error:
+        formats = [each.DESCRIPTION for each in (tu, *(r for r in READERS if r is not tu))]
+        raise InputError(
+            f"{error} Give {', '.join(formats[:-1])}, or {formats[-1]}. Unpack any other archive "
+            "first. Read other formats in Python, and pass the graphs to from_arrays or "
+            "from_networkx of GraphDataset or NodeDataset."
         ) from None
 
 

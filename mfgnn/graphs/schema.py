@@ -13,7 +13,10 @@ FORMAT_VERSION = 1
 # default needs neither an entry nor a new version.
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 # Stored only if they differ from their defaults, so that earlier releases read the other files.
-_OPTIONAL_FIELDS = ("targets", "output_per_class", "unit_rows", "edge_attributes", "edge_labels")
+_OPTIONAL_FIELDS = (
+    *("targets", "output_per_class", "unit_rows", "edge_attributes", "edge_labels"),
+    *("label_columns", "node_label_columns"),
+)
 
 
 def format_values(values: Iterable[Any], limit: int = 8) -> str:
@@ -47,6 +50,8 @@ class Schema:
         edge_attributes: The number of real-valued columns of the edge features.
         edge_labels: The sorted distinct values of each column of edge labels, whose one-hot blocks
             follow the real-valued columns.
+        label_columns: The columns that held the labels, if the source was a table.
+        node_label_columns: Likewise, the column of each block of node labels.
     """
 
     attributes: tuple[str, ...] = ()
@@ -61,6 +66,8 @@ class Schema:
     unit_rows: bool = False
     edge_attributes: int = 0
     edge_labels: tuple[tuple[Symbol, ...], ...] = ()
+    label_columns: tuple[str, ...] = ()
+    node_label_columns: tuple[str, ...] = ()
 
     @property
     def num_features(self) -> int:

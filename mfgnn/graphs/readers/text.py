@@ -4,17 +4,16 @@ import contextlib
 import functools
 import itertools
 import re
-import zipfile
-import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from mfgnn.errors import InputError, warn
+from mfgnn.graphs.readers.files import File as File
+from mfgnn.graphs.readers.files import NotTextError as NotTextError
+from mfgnn.graphs.readers.files import reading
 
-File = Path | zipfile.Path
 _HEADER_ADVICE = "Remove any header, or correct the value."
 # Spreadsheets pad rows with separators, and write an empty row as separators alone.
 _PADDING = ",; \t\r\n\xa0"
@@ -30,20 +29,11 @@ class UnknownFormatError(InputError):
     """A file is in no supported format. `load` adds the list of formats to the message."""
 
 
-class NotTextError(InputError):
-    """A file is binary, or text in another encoding than UTF-8."""
-
-
 @contextlib.contextmanager
 def _open_text(file: File) -> Iterator[IO[str]]:
     """Opens a UTF-8 file, and turns any failure to read it into an `InputError`."""
-    try:
-        with file.open("r", encoding="utf-8-sig") as stream:
-            yield stream
-    except UnicodeDecodeError:
-        raise NotTextError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{file} cannot be read: {error}.") from None
+    with reading(file), file.open("r", encoding="utf-8-sig") as stream:
+        yield stream
 
 
 def lines(file: File) -> Iterator[tuple[int, str]]:

@@ -1,0 +1,325 @@
+"""Joins a table of nodes with those of their edges, features and graphs, by id."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from mfgnn.errors import InputError, warn
+from mfgnn.graphs.readers import columns
+from mfgnn.graphs.readers.frames import Frame, normalise
+from mfgnn.graphs.readers.options import RawTables, ReadOptions, spell
+from mfgnn.graphs.schema import format_values
+
+# These name an edge, and say nothing about it.
+_EDGE_NAMES = ("id", "edgeid", "label", "name", "key")
+_MAX_EDGE_LABELS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Tables:
+    """The tables of one data set."""
+
+    nodes: Frame
+    edges: Frame
+    feature_pairs: Frame | None = None
+    graphs: Frame | None = None
+
+
+def join(
+    tables: Tables, options: ReadOptions, *, source: str, name: str, directed: bool = False
+) -> RawTables:
+    """A node task, or a graph task if the node table has a graph column."""
+    nodes = _Nodes(tables, options)
+    if nodes.graph_column is None:
+        examples, keys = tables.nodes, [nodes.id_column]
+    elif tables.graphs is None:
+        examples, keys = tables.nodes, [nodes.id_column, nodes.graph_column]
+    else:
+        examples, keys = tables.graphs, [_graph_key(tables.graphs, options)]
+    split_columns = columns.find_split(examples, options)
+    label_columns = columns.find_labels(examples, options, [*keys, *split_columns])
+    if overlap := set(label_columns) & {*keys, *split_columns}:
+        raise InputError(
+            f"{examples.source}: the column {overlap.pop()!r} holds ids or the split, not labels."
+        )
+    targets = None
+    if label_columns and not options.ignore_labels:
+        targets = columns.read_labels(examples, label_columns, options)
+    masks = columns.read_split(examples, split_columns)
+    taken = [nodes.id_column, *filter(None, [nodes.graph_column])]
+    if examples is tables.nodes:
+        taken += [*split_columns, *label_columns]
+    elif unused := [
+        c for c in examples.columns if c not in (*keys, *split_columns, *label_columns)
+    ]:
+        warn(f"{examples.source}: the columns {format_values(unused)} are not used.")
+    if examples is tables.nodes and nodes.graph_column is not None:
+        if targets is not None:
+            targets = nodes.per_graph(targets, label_columns)
+        masks = {part: nodes.per_graph(mask, split_columns) for part, mask in masks.items()}
+
+    features = columns.read_features(tables.nodes, options, taken)
+    attributes, attribute_names = _attributes(features.numeric, tables, nodes, options)
+    edges = _read_edges(tables.edges, nodes, options)
+    is_node_task = nodes.graph_column is None
+    ids = nodes.ids[nodes.id_codes] if is_node_task else nodes.graph_ids
+    known = options.schema.label_columns if options.schema else ()
+    spelling = {normalise(each): each for each in known}
+    return RawTables(
+        source=source,
+        name=name,
+        node_task=is_node_task,
+        n_node=np.bincount(nodes.graph, minlength=len(nodes.graph_ids)),
+        targets=targets,
+        target_names=tuple(spelling.get(normalise(each), each) for each in label_columns),
+        label_columns=tuple(label_columns),
+        node_labels=tuple(_in_order(values, nodes) for values in features.categorical.values()),
+        node_label_columns=tuple(features.categorical),
+        attributes=attributes,
+        attribute_names=attribute_names,
+        splits={part: np.flatnonzero(mask) for part, mask in masks.items()},
+        ids=np.array(ids.tolist()),
+        **edges | {"directed": directed or edges["directed"]},
+    )
+
+
+class _Nodes:
+    """The ids and the graphs of the rows of a node table.
+
+    Attributes:
+        order: The rows, sorted by graph, which is the order of the nodes in the data set.
+        position: The inverse: where each row is in that order.
+    """
+
+    def __init__(self, tables: Tables, options: ReadOptions) -> None:
+        self.frame, self._options = tables.nodes, options
+        if not len(self.frame):
+            raise InputError(f"{self.frame.source} lists no nodes.")
+        self.id_column = str(columns.find(self.frame, "id_column", options, required=True))
+        self.id_codes, self.ids = self.frame.filled_text(self.id_column)
+        self.graph_column = columns.find(
+            self.frame, "graph_column", options, required=tables.graphs is not None
+        )
+        self.graph, self.graph_ids = np.zeros(len(self.frame), np.int64), pd.Index([""])
+        if self.graph_column is not None:
+            self.graph, self.graph_ids = self._read_graphs(self.graph_column, tables.graphs)
+        self._keys = pd.Index(self.graph * len(self.ids) + self.id_codes)
+        _refuse_duplicates(self.frame, self._keys, "node", self.id_column)
+        self.order = np.argsort(self.graph, kind="stable")
+        self.position = np.argsort(self.order)
+
+    def _read_graphs(self, column: str, listed: Frame | None) -> tuple[np.ndarray, pd.Index]:
+        codes, ids = self.frame.filled_text(column)
+        if listed is None:
+            codes, first_seen = pd.factorize(codes)
+            return codes, ids[first_seen]
+        key = _graph_key(listed, self._options)
+        codes, ids = listed.filled_text(key)
+        _refuse_duplicates(listed, pd.Index(codes), "graph", key)
+        return _look_up(self.frame, column, ids[codes], "graph", listed), ids[codes]
+
+    def graph_column_of(self, frame: Frame) -> str | None:
+        """The column in which another table names the graph, if it has one."""
+        column = frame.find(columns.names_of("graph_column", self._options))
+        if column is not None and self.graph_column is None:
+            raise InputError(
+                f"{frame.source} has the graph column {column!r}, and {self.frame.source} has none."
+            )
+        if column is None and len(self.ids) < len(self.frame):
+            raise InputError(
+                f"The ids in {self.frame.source} repeat between graphs, so {frame.source} needs "
+                f"the column {self.graph_column!r} too."
+            )
+        return column
+
+    def rows(self, frame: Frame, column: str) -> np.ndarray:
+        """The rows of the nodes that a column of another table names."""
+        graph_column = self.graph_column_of(frame)
+        codes = _look_up(frame, column, self.ids, "node", self.frame)
+        if graph_column is None:
+            return np.argsort(self.id_codes)[codes]
+        graph = _look_up(frame, graph_column, self.graph_ids, "graph", self.frame)
+        rows = self._keys.get_indexer(graph * len(self.ids) + codes)
+        if (rows < 0).any():
+            row = int(rows.argmin())
+            raise frame.error(
+                row,
+                f"graph {self.graph_ids[graph[row]]!r} has no node {self.ids[codes[row]]!r} in "
+                f"{self.frame.source}. Correct the id, or add the node.",
+            )
+        return rows
+
+    def per_graph(self, values: np.ndarray, names: Sequence[str]) -> np.ndarray:
+        """The one value that each graph has in its rows, of which some may be blank."""
+        if values.ndim > 1:
+            pairs = zip(values.T, names, strict=True)
+            return np.column_stack([self.per_graph(column, [name]) for column, name in pairs])
+        filled = np.flatnonzero(pd.notna(values))
+        rows = np.unique(self.graph, return_index=True)[1]
+        graphs, first = np.unique(self.graph[filled], return_index=True)
+        rows[graphs] = filled[first]
+        if (different := filled[values[filled] != values[rows][self.graph[filled]]]).size:
+            raise self.frame.error(
+                different[0],
+                f"{format_values(names)} varies within graph "
+                f"{self.graph_ids[self.graph[different[0]]]!r}, which has one label and is in one "
+                f"part of the split. Choose another column with {spell('label')}, or give a table "
+                f"of the graphs with {spell('graphs')}.",
+            )
+        return values[rows]
+
+
+def _graph_key(graphs: Frame, options: ReadOptions) -> str:
+    names = (*columns.names_of("graph_column", options), "id")
+    return graphs.require(names, f"Choose one with {spell('graph_column')}.")
+
+
+def _in_order(values: np.ndarray, nodes: _Nodes) -> np.ndarray:
+    """A column of categories as integers or strings, in the order of the data set."""
+    if values.dtype == object:
+        return values.astype(str)[nodes.order]
+    return (values if np.any(values % 1) else values.astype(np.int64))[nodes.order]
+
+
+def _refuse_duplicates(frame: Frame, keys: pd.Index, what: str, column: str) -> None:
+    if (repeated := keys.duplicated()).any():
+        row = int(repeated.argmax())
+        first = frame.locate(frame.cells.index[np.argmax(keys == keys[row])])
+        name = frame.cells[column].iloc[row]
+        raise frame.error(row, f"the {what} {name!r} is a duplicate of {first}. Remove one.")
+
+
+def _look_up(frame: Frame, column: str, ids: pd.Index, what: str, home: Frame) -> np.ndarray:
+    """The position in ``ids`` of each cell of a column."""
+    codes, words = frame.filled_text(column)
+    found = ids.get_indexer(words)[codes]
+    if (found < 0).any():
+        row = int(found.argmin())
+        raise frame.error(
+            row,
+            f"the {what} {words[codes[row]]!r} is not in {home.source}. Ids must be written the "
+            f"same in both tables: correct it, or add the {what}.",
+        )
+    return found
+
+
+def _attributes(
+    numeric: dict[str, np.ndarray], tables: Tables, nodes: _Nodes, options: ReadOptions
+) -> tuple[Any, tuple[str, ...]]:
+    """The node table's columns of numbers, then those of the (node, feature) pairs."""
+    dense = np.column_stack(list(numeric.values()))[nodes.order] if numeric else None
+    known = None
+    if options.schema is not None:
+        known = [name for name in options.schema.attributes if name.startswith(columns.PAIR_PREFIX)]
+    if tables.feature_pairs is None:
+        if known:
+            raise InputError(
+                f"The model was trained on (node, feature) pairs, and {nodes.frame.source} has no "
+                f"table of them beside it. Give its path with {spell('feature_pairs')}."
+            )
+        return dense, tuple(numeric)
+    pairs, names = _read_pairs(tables.feature_pairs, nodes, options, known or None)
+    if dense is not None:
+        pairs = scipy.sparse.hstack([scipy.sparse.csr_array(dense), pairs], format="csr")
+    return pairs, (*numeric, *names)
+
+
+def _read_pairs(
+    frame: Frame, nodes: _Nodes, options: ReadOptions, known: list[str] | None
+) -> tuple[scipy.sparse.csr_array, list[str]]:
+    advice = "A table of features has the columns node, feature and optionally value."
+    node = frame.require([nodes.id_column, *columns.USUAL_NAMES["id_column"]], advice)
+    feature, value = frame.require(["feature"], advice), frame.find(["value"])
+    used = (node, feature, value, nodes.graph_column_of(frame))
+    if unused := [name for name in frame.columns if name not in used]:
+        raise InputError(f"{frame.source} has the columns {format_values(unused)}. {advice}")
+    if not len(frame):
+        raise InputError(f"{frame.source} lists no features.")
+    rows, (codes, words) = nodes.position[nodes.rows(frame, node)], frame.filled_text(feature)
+    _refuse_duplicates(frame, pd.Index(rows * len(words) + codes), "feature", feature)
+    names = known or [columns.PAIR_PREFIX + word for word in _feature_names(words)]
+    index = pd.Index(names).get_indexer(columns.PAIR_PREFIX + words)
+    if len(unseen := words[index < 0]):
+        warn(
+            f"{frame.source} has features that training did not see, which are left out: "
+            f"{format_values(unseen)}."
+        )
+    values = np.ones(len(frame)) if value is None else frame.numbers(value)
+    kept = index[codes] >= 0
+    entries = values[kept], (rows[kept], index[codes][kept])
+    return scipy.sparse.csr_array(entries, shape=(len(nodes.frame), len(names))), names
+
+
+def _feature_names(words: pd.Index) -> list[str]:
+    """The features in order. Column numbers keep their positions, even if a few never occur."""
+    if not words.str.fullmatch(r"0|[1-9][0-9]{0,17}").all():
+        return sorted(words)
+    numbers = sorted(map(int, words))
+    return list(map(str, range(numbers[-1] + 1) if numbers[-1] < 2 * len(numbers) else numbers))
+
+
+def _read_edges(frame: Frame, nodes: _Nodes, options: ReadOptions) -> dict[str, Any]:
+    """The fields of `RawGraphs` that describe the edges."""
+    ends = [
+        str(columns.find(frame, option, options, required=True))
+        for option in ("source_column", "target_column")
+    ]
+    if ends[0] == ends[1]:
+        raise InputError(f"{frame.source}: the column {ends[0]!r} cannot be both ends of an edge.")
+    senders, receivers = (nodes.rows(frame, column) for column in ends)
+    if (across := np.flatnonzero(nodes.graph[senders] != nodes.graph[receivers])).size:
+        row = across[0]
+        first, second = nodes.graph_ids[nodes.graph[[senders[row], receivers[row]]]]
+        raise frame.error(row, f"this edge joins graph {first!r} to graph {second!r}. Correct it.")
+    weight = columns.find(frame, "weight_column", options)
+    used, directed = [*ends, weight, nodes.graph_column_of(frame)], False
+    if (kind := frame.find(["type"])) is not None:
+        words = set(frame.text(kind)[1].str.lower())
+        if words <= {"directed", "undirected"}:
+            used, directed = [*used, kind], "directed" in words
+    others = [name for name in frame.columns if name not in used]
+    return {
+        "senders": nodes.position[senders],
+        "receivers": nodes.position[receivers],
+        "directed": directed,
+        "edge_weights": _read_weights(frame, weight, options) if weight in frame.columns else None,
+        **_read_edge_features(frame, [c for c in others if normalise(c) not in _EDGE_NAMES]),
+    }
+
+
+def _read_weights(frame: Frame, column: Any, options: ReadOptions) -> np.ndarray:
+    if options.ignore_edge_weights:
+        # A weight of 0 still means that there is no edge.
+        return frame.numbers(column, blanks=True) != 0
+    advice = ", or count every edge as 1 with ignore_edge_weights=True (--ignore-edge-weights)"
+    weights = frame.numbers(column, advice=advice)
+    if (negative := np.flatnonzero(weights < 0)).size:
+        problem = f"the weight {weights[negative[0]]:g} is negative. Correct it{advice}."
+        raise frame.error(negative[0], problem)
+    return weights
+
+
+def _read_edge_features(frame: Frame, names: Sequence[str]) -> dict[str, Any]:
+    """The other columns that are complete. No built-in model needs them, so none is an error."""
+    numeric, categorical, unused = [], [], []
+    for name in names:
+        cells = frame.cells[name]
+        if cells.isna().any() or normalise(name).startswith("unnamed"):
+            unused.append(name)
+        elif cells.dtype != "category":
+            numeric.append(frame.numbers(name))
+        elif cells.nunique() <= _MAX_EDGE_LABELS and not frame.is_numeric(name):
+            codes, words = frame.text(name)
+            categorical.append(np.array(words.tolist())[codes])
+        else:
+            unused.append(name)
+    if unused:
+        warn(f"{frame.source}: the columns {format_values(unused)} are not used.")
+    return {
+        "edge_attributes": np.column_stack(numeric) if numeric else None,
+        "edge_labels": tuple(categorical),
+    }
