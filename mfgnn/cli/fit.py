@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import tyro
 
 import mfgnn as mf
-from mfgnn.cli.console import CommonOptions
-from mfgnn.cli.options import TestSetOptions, figure_files, load_like
+from mfgnn.cli.options import ReadingOptions, TestSetOptions, figure_files, load_like
 from mfgnn.errors import InputError
 from mfgnn.progress import notify
 from mfgnn.storage.atomic import encode
@@ -129,24 +128,22 @@ class Fit(TestSetOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Predict(CommonOptions):
+class Predict(ReadingOptions):
     """Predict new graphs with a saved model, and print a CSV table with one row for each."""
 
     model: tyro.conf.Positional[Path]
     """The model.npz of mfgnn fit, the run.npz of mfgnn run, or any file that mf.save wrote."""
     data: tyro.conf.Positional[str]
-    """A TU-format folder or zip, or a text file of graphs. It needs no labels."""
+    """The files of the graphs, in any format that mfgnn fit reads. They need no labels."""
     ignore_unknown_node_labels: bool = False
     """Give no label to nodes whose label training did not see, with a warning."""
     drop_empty: bool = False
     """Leave out graphs with no nodes. The rows then count only the others."""
-    ignore_edge_weights: bool = False
-    """Give every edge the weight 1."""
 
     def execute(self) -> None:
         import numpy as np
 
-        from mfgnn.model.losses import LOSSES
+        from mfgnn.model.tasks import LOSSES
         from mfgnn.report.predictions import prediction_table
         from mfgnn.status import is_failure
 

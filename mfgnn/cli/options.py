@@ -25,11 +25,52 @@ SUMMARY_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DataOptions(CommonOptions):
+class ReadingOptions(CommonOptions):
+    """How to read the files of a data set. Each flag is the option of `load` with that name."""
+
+    drop_empty: bool = False
+    """Leave out graphs with no nodes."""
+    ignore_edge_weights: bool = False
+    """Give every edge the weight 1."""
+    split: str | None = None
+    """Which split of the files to use: an OGB split's name, an npz split's number, or a column."""
+    label: tuple[str, ...] | None = None
+    """The column of the classes or targets, or several columns of real-valued targets."""
+    features: tuple[str, ...] | None = None
+    """The node table's columns of real-valued features; by default all unused numeric ones."""
+    node_labels: tuple[str, ...] | None = None
+    """The node table's columns of categories, which become one-hot features."""
+    id_column: str | None = None
+    """The column of the node ids; by default id, node or name."""
+    graph_column: str | None = None
+    """The column that says which graph a node is in; by default graph, if there is one."""
+    source_column: str | None = None
+    """The column of one end of each edge; by default source or from."""
+    target_column: str | None = None
+    """The column of the other end of each edge; by default target or to."""
+    weight_column: str | None = None
+    """The column of the edge weights; by default weight, if there is one."""
+    nodes: str | None = None
+    """The node table, if its name does not follow from that of DATA."""
+    edges: str | None = None
+    """The edge table, if its name does not follow from that of DATA."""
+    graphs: str | None = None
+    """A table with one row for each graph, if its name does not follow from that of DATA."""
+    feature_pairs: str | None = None
+    """A table of (node, feature) pairs, if its name does not follow from that of DATA."""
+
+    def reading_arguments(self) -> dict[str, Any]:
+        """These flags as arguments of `load`."""
+        names = ReadingOptions.__annotations__
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataOptions(ReadingOptions):
     """Which graphs to read, and which model to embed them with."""
 
     data: tyro.conf.Positional[str] = "learnable"
-    """A TU-format folder or zip, a text file of graphs, or a name such as PROTEINS or SBM-1."""
+    """A TU or OGB folder or zip; CSV tables; an npz, GraphML, GML or DGCNN file; or a name."""
     attributes: bool = False
     """Use the node attributes as features, in addition to the node labels."""
     scale: bool = False
@@ -40,10 +81,6 @@ class DataOptions(CommonOptions):
     """Classify this class against all the others."""
     regression: bool = False
     """Read integer labels as real-valued targets, not as classes."""
-    drop_empty: bool = False
-    """Leave out graphs with no nodes."""
-    ignore_edge_weights: bool = False
-    """Give every edge the weight 1."""
     model: str = "gcn"
     """The architecture: gcn (graph convolutional network) or mpgnn (message passing)."""
     filter: str | None = None
@@ -57,7 +94,7 @@ class DataOptions(CommonOptions):
     degree_bins: int = 0
     """Add this many one-hot feature columns for a node's degree: 0, 1, and so on."""
 
-    def load(self) -> "mf.GraphDataset":
+    def load(self) -> "mf.GraphDataset | mf.NodeDataset":
         return mf.load(
             self.data,
             attributes=self.attributes,
@@ -65,8 +102,7 @@ class DataOptions(CommonOptions):
             classes=self.classes,
             one_vs_rest=self.one_vs_rest,
             regression=self.regression,
-            drop_empty=self.drop_empty,
-            ignore_edge_weights=self.ignore_edge_weights,
+            **self.reading_arguments(),
         )
 
     def network_arguments(self) -> dict[str, Any]:
@@ -185,14 +221,20 @@ class TestSetOptions(ProblemOptions):
     ignore_unknown_node_labels: bool = False
     """In --test, give no label to nodes whose label is not in DATA, with a warning."""
 
-    def load_test(self, data: "mf.GraphDataset") -> "mf.GraphDataset":
-        return load_like(data, str(self.test), self)
+    def load_test(
+        self, data: "mf.GraphDataset | mf.NodeDataset"
+    ) -> "mf.GraphDataset | mf.NodeDataset":
+        # These name the files and the split of DATA. The columns have the same names in both.
+        own = dict.fromkeys(("nodes", "edges", "graphs", "feature_pairs", "split"))
+        return load_like(data, str(self.test), self, **own)
 
 
-def load_like(like: Any, source: str, flags: Any, **options: Any) -> "mf.GraphDataset":
-    """New graphs with the columns of ``like``, read as a command's flags say."""
-    names = ("drop_empty", "ignore_edge_weights", "ignore_unknown_node_labels")
-    return mf.load(source, like=like, **{name: getattr(flags, name) for name in names}, **options)
+def load_like(
+    like: Any, source: str, flags: Any, **options: Any
+) -> "mf.GraphDataset | mf.NodeDataset":
+    """New graphs with the columns of ``like``, read as the flags say unless ``options`` differ."""
+    unknown = {"ignore_unknown_node_labels": flags.ignore_unknown_node_labels}
+    return mf.load(source, like=like, **flags.reading_arguments() | unknown | options)
 
 
 def figure_files(stem: str, figure: "Figure") -> dict[str, bytes]:

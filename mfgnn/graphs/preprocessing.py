@@ -251,9 +251,8 @@ def _report_unknown_labels(
         raise InputError(
             f"{raw.source}: the feature columns differ. {first[0].upper()}{first[1:]} has the "
             f"node label {values[nodes[0]].item()!r}, and there are columns only for "
-            f"{format_values(known)}. "
-            "Load all graphs as one data set and split that, or give such nodes no label with "
-            "ignore_unknown_node_labels=True (--ignore-unknown-node-labels)."
+            f"{format_values(known)}. Load all graphs as one data set and split that, or give such "
+            "nodes no label with ignore_unknown_node_labels=True (--ignore-unknown-node-labels)."
         )
     warn(
         f"{raw.source}: {len(nodes):,} of {len(values):,} nodes, starting with {first}, have "

@@ -1,44 +1,83 @@
 """The table of ``mfgnn info``, which is printed without importing matplotlib."""
 
 import dataclasses
+from typing import Any
 
 from mfgnn.embedding.embed import count_types
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.schema import format_values
 from mfgnn.model.filters import FILTERS
 from mfgnn.model.networks import Network
 from mfgnn.report.tables import Table
 
+# Counting node types filters the features once for each filter, which is slow beyond these sizes.
+_MAX_FEATURE_CELLS = 20_000_000
+_MAX_EDGES = 2_000_000
 
-def data_table(data: GraphDataset, model: Network) -> Table:
-    """Counts, degrees, features and classes, and the node types of this network for each filter."""
+
+def data_table(data: Dataset, model: Network) -> Table:
+    """Counts, degrees, features, targets and splits, and this network's node types by filter."""
     facts = data.describe()
+    rows = [*_graph_rows(facts), *_feature_rows(facts), *_target_rows(facts)]
+    notes = ["Degree ratio: (largest degree + 1)/(smallest degree + 1) within one graph."]
+    if data.num_nodes * data.num_features > _MAX_FEATURE_CELLS or data.num_edges > _MAX_EDGES:
+        notes.append("Node types are not counted for a data set of this size.")
+    else:
+        for name in sorted(FILTERS, key=lambda name: name != model.filter):
+            types = count_types(dataclasses.replace(model, filter=name), data)
+            rows.append((f"node types, {type(model).__name__} with filter {name}", f"{types:,}"))
+        notes.append(
+            "Node types: distinct node inputs after filtering. Training time grows with their "
+            "number."
+        )
+    return Table(data.name, ("statistic", "value"), rows, notes)
+
+
+def _graph_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    are_graphs, weights = facts["example"] == "graph", facts["edge_weights"]
+    rows = {
+        "examples": None if are_graphs else "the nodes of one graph",
+        "graphs": f"{facts['num_graphs']:,}" if are_graphs else None,
+        "nodes": f"{facts['num_nodes']:,}",
+        "edges": f"{facts['num_edges']:,}",
+        "edge weights": weights and _format_range(weights),
+        "nodes per graph": _format_range(facts["nodes_per_graph"]) if are_graphs else None,
+        "degree": _format_range(facts["degree"]),
+        "largest degree ratio": f"{facts['max_degree_ratio']:.3g}",
+        "isolated nodes": f"{facts['isolated_nodes']:,}",
+        "graphs without edges": f"{facts['edgeless_graphs']:,}" if are_graphs else None,
+    }
+    return [(name, value) for name, value in rows.items() if value is not None]
+
+
+def _feature_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     rows = [
-        ("graphs", f"{len(data):,}"),
-        ("nodes", f"{data.num_nodes:,}"),
-        ("edges", f"{data.num_edges:,}"),
-        ("nodes per graph", _format_range(facts["nodes_per_graph"])),
-        ("degree", _format_range(facts["degree"])),
-        ("largest degree ratio", f"{facts['max_degree_ratio']:.3g}"),
-        ("isolated nodes", f"{facts['isolated_nodes']:,}"),
-        ("graphs without edges", f"{facts['edgeless_graphs']:,}"),
         ("features", facts["features"]),
         ("largest feature norm", f"{facts['max_feature_norm']:.3g}"),
     ]
+    if columns := facts["num_edge_features"]:
+        rows.append(("edge features", f"{columns:,}, which the built-in networks do not use"))
+    return rows
+
+
+def _target_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    rows, examples = [], f"{facts['example']}s"
     if facts["classes"] is not None:
-        shares = zip(facts["classes"], facts["class_counts"], strict=True)
-        rows.append(
-            ("classes (graphs)", ", ".join(f"{name} ({number:,})" for name, number in shares))
-        )
+        counts = dict(zip(facts["classes"], facts["class_counts"], strict=True))
+        rows.append((f"classes ({examples})", _format_counts(counts)))
     elif facts["targets"] is not None:
         rows.append(("targets", _format_range(facts["targets"])))
-    for name in sorted(FILTERS, key=lambda name: name != model.filter):
-        types = count_types(dataclasses.replace(model, filter=name), data)
-        rows.append((f"node types, {type(model).__name__} with filter {name}", f"{types:,}"))
-    notes = [
-        "Degree ratio: (largest degree + 1)/(smallest degree + 1) within one graph.",
-        "Node types: distinct node inputs after filtering. Training time grows with their number.",
-    ]
-    return Table(data.name, ("statistic", "value"), rows, notes)
+    if names := facts["target_names"]:
+        rows.append(("target columns", f"{len(names):,}: {format_values(names)}"))
+    if unlabelled := facts["num_examples"] - facts["num_labelled"]:
+        rows.append((f"{examples} without a label", f"{unlabelled:,}"))
+    if facts["splits"]:
+        rows.append((f"split ({examples})", _format_counts(facts["splits"])))
+    return rows
+
+
+def _format_counts(counts: dict[Any, int]) -> str:
+    return ", ".join(f"{name} ({number:,})" for name, number in counts.items())
 
 
 def _format_range(values: dict[str, float]) -> str:

@@ -51,7 +51,11 @@ def test_adjacency_matrices_equal_edge_lists(kind):
         ({"edges": [[(0, 1, 0), (1, 2, 2)]]}, "edge_index, transpose it"),
         ({"edges": None}, "either adjacency or edges"),
         ({"edges": []}, "no graph"),
-        ({"edges": None, "adjacency": [np.full((3, 3), 0.5)]}, "edge weights"),
+        ({"edges": None, "adjacency": [np.full((3, 3), -0.5)]}, "weight -0.5, which is negative"),
+        ({"edges": None, "adjacency": [np.eye(3)], "weights": [[1]]}, "go with edges"),
+        ({"weights": [[1]]}, "Graph 0 has 2 edges, but 1 weights"),
+        ({"weights": [np.ones((2, 2))]}, "one weight for each edge"),
+        ({"edge_features": [np.ones((3, 2))]}, "2 edges, but 3 edge features"),
         ({"edges": None, "adjacency": np.ones((3, 3))}, "one square matrix for each graph"),
         ({"features": [[1, np.nan, 3]]}, "graph 0 has the feature nan"),
         ({"features": [["C", "N", "O"]]}, "node_labels"),
@@ -107,8 +111,7 @@ def test_named_attributes_must_keep_their_names_and_order(names):
 @pytest.mark.parametrize(
     ("graph", "features", "message"),
     [
-        (molecule(nx.DiGraph), "charge", "Graph 1 is directed"),
-        (molecule(weight=2), "charge", "edge weights"),
+        (molecule(weight=-2), "charge", "nodes 0 and 1 of graph 1 has the weight -2"),
         (molecule(), "mass", "Node 'oxygen' of graph 0 has no attribute 'mass'"),
         (nx.Graph(), "charge", "no nodes: number 1"),
         (np.eye(2), "charge", "not a networkx graph"),
@@ -151,11 +154,12 @@ def test_an_edgeless_last_graph_is_not_taken_for_padding(data):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"edges": np.full(12, 0.5)}, "edge weights"),
+        ({"edges": np.full(12, -0.5)}, "negative"),
+        ({"edges": np.full(11, 0.5)}, "12 edges, but 11 edge weights"),
+        ({"edges": {"length": np.ones(12)}}, "dict"),
         ({"nodes": {"x": np.ones((11, 1))}}, "dict"),
         ({"nodes": np.ones((10, 1))}, "do not add up"),
         ({"receivers": np.zeros(12, int)}, "Graph 1 has an edge to node"),
-        ({"globals": np.ones((4, 2))}, "2 targets"),
     ],
 )
 def test_bad_jraph_batches_are_refused(data, changes, message):
@@ -168,8 +172,7 @@ def test_anything_shaped_like_pyg_data_converts():
     expected = GraphDataset.from_arrays(**PATH).fingerprint()
     assert GraphDataset.from_pyg([item]).fingerprint() == expected
     item.edge_weight = [0.5, 1]
-    with pytest.raises(ValueError, match="edge weights"):
-        GraphDataset.from_pyg([item])
+    assert GraphDataset.from_pyg([item]).graphs.edges["weights"].tolist() == [0.5, 0.5, 1, 1]
     assert GraphDataset.from_pyg([item], ignore_edge_weights=True).fingerprint() == expected
 
 
@@ -234,7 +237,7 @@ def test_a_weight_of_zero_is_no_edge(weight, ignore):
         assert found.fingerprint() == GraphDataset.from_arrays(**PATH).fingerprint()
 
 
-def test_an_edge_attribute_of_zero_keeps_its_edge_with_a_warning(write_tu):
+def test_an_edge_attribute_of_zero_is_an_edge_only_if_weights_are_ignored(write_tu):
     values = np.array([0, 1])
     batch = batch_of([1.0, 2, 3], [3], [(0, 1), (1, 2)], [2])._replace(edges=values)
     for convert, source in [
@@ -242,8 +245,8 @@ def test_an_edge_attribute_of_zero_keeps_its_edge_with_a_warning(write_tu):
         (GraphDataset.from_jraph, batch),
         (load, write_tu(A="1, 2|9, 10", edge_attributes="0|1")),
     ]:
-        with pytest.raises(ValueError, match="edge weights"):
-            convert(source)
+        with pytest.warns(UserWarning, match="attribute is 0. It is read as a weight"):
+            assert convert(source).num_edges == 1
         with pytest.warns(UserWarning, match="attribute is 0. They are kept"):
             assert convert(source, ignore_edge_weights=True).num_edges == 2
 
@@ -296,8 +299,7 @@ def test_graphml_defaults_fill_missing_attributes():
 
     assert convert(1).graphs.nodes.tolist() == [[0.5, 1, 0], [-1, 0, 1], [0.5, 1, 0]]
     assert (convert(1).num_edges, convert(0).num_edges) == (2, 1)
-    with pytest.raises(ValueError, match="edge weights"):
-        convert(2)
+    assert convert(2).graphs.edges["weights"].tolist() == [1, 1, 2, 2]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Comparing and storing schemas."""
 
+import dataclasses
 import json
 
 import pytest
@@ -53,3 +54,19 @@ def test_a_stored_schema_passes_through_every_later_migration(monkeypatch):
 def test_an_unreadable_stored_schema_is_refused(stored, message):
     with pytest.raises(ValueError, match=message):
         Schema.from_dict(stored)
+
+
+def test_later_fields_are_stored_only_if_they_are_set():
+    first = "version attributes node_labels scaling max_degree classes other_classes from_classes"
+    assert list(Schema().to_dict()) == first.split()
+    schema = Schema(targets=("a", "b"), unit_rows=True, edge_attributes=2, edge_labels=((0, 1),))
+    assert Schema.from_dict(json.loads(json.dumps(schema.to_dict()))) == schema
+
+
+def test_the_number_of_outputs_follows_the_task(write_tu):
+    two = load(write_tu()).schema
+    softmax = dataclasses.replace(two, output_per_class=True)
+    schemas = [Schema(), two, softmax, Schema(classes=(0, 1, 2)), Schema(targets=("a", "b"))]
+    assert [schema.num_outputs for schema in schemas] == [1, 1, 2, 3, 2]
+    softmax.check_compatible(two)
+    assert load(write_tu(), like=softmax).schema == two

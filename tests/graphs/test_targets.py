@@ -1,7 +1,12 @@
+import types
+
+import jax
 import numpy as np
+import pandas as pd
 import pytest
 
-from mfgnn.graphs.dataset import GraphDataset, with_numeric_targets
+from mfgnn.graphs.base import with_numeric_targets
+from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.graphs.loading import load
 
 
@@ -64,10 +69,10 @@ def test_with_labels_makes_a_new_class_map(write_tu):
     ("labels", "message"),
     [
         ([1, 2], "4 graphs need one label each"),
-        ([1, 2, np.nan, 1], "entry 2 is nan"),
+        ([1, None, np.inf, 1], "entry 2 is inf"),
         ([1, 2, [1, 2], 1], "not lists of them"),
-        ([1, 2, None, 1], "none missing"),
-        (["a", "b", np.nan, "a"], "none missing"),
+        (["a", "b", 1, "a"], "all numbers or all strings"),
+        ([["a", "b"]] * 4, "several targets must be numbers"),
     ],
 )
 def test_bad_labels_are_refused(write_tu, labels, message):
@@ -124,3 +129,80 @@ def test_a_missing_value_among_words_gets_a_warning(write_tu, cell):
         load(write_tu(graph_labels=f"a|b|{cell}|a"))
     with pytest.warns(UserWarning, match="node labels '[^']*' look like missing values"):
         load(write_tu(node_labels=f"O|{cell}|" + "C|" * 9))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        ([3, np.nan, 5, 3], (3, 5)),
+        ([3, None, 5, 3], (3, 5)),
+        ([3, pd.NA, 5, 3], (3, 5)),
+        (pd.Series([3, None, 5, 3], dtype="Int64"), (3, 5)),
+        (np.ma.masked_equal([3, 9, 5, 3], 9), (3, 5)),
+        (list(np.ma.masked_equal([3, 9, 5, 3], 9)), (3, 5)),
+        ([[3], [np.nan], [5], [3]], (3, 5)),
+        (["a", np.nan, "b", "a"], ("a", "b")),
+        (pd.Series(["a", None, "b", "a"], dtype="string"), ("a", "b")),
+        (pd.Categorical(["a", None, "b", "a"]), ("a", "b")),
+        (np.ma.masked_equal(["a", "?", "b", "a"], "?"), ("a", "b")),
+    ],
+)
+def test_a_missing_label_is_no_class(write_tu, labels, classes):
+    data = load(write_tu()).with_labels(labels)
+    assert repr(data.classes) == repr(classes)
+    assert data.is_labelled.tolist() == [True, False, True, True]
+    np.testing.assert_array_equal(data.labels, [-1, np.nan, 1, -1])
+    np.testing.assert_array_equal(data.one_vs_rest(classes[0]).labels, [1, np.nan, -1, 1])
+    assert data.with_labels(data.raw_labels).fingerprint() == data.fingerprint()
+    again = GraphDataset.from_networkx(data.to_networkx(), like=data)
+    assert again.fingerprint() == data.fingerprint()
+
+
+def test_missing_labels_survive_other_tasks_and_concatenation(write_tu):
+    data = load(write_tu()).with_labels([7, None, 5, 3])
+    np.testing.assert_array_equal(with_numeric_targets(data).labels, [7, np.nan, 5, 3])
+    np.testing.assert_array_equal(data.select_classes(3, 7).labels, [1, np.nan, -1])
+    words = data.with_labels(list("abab"))
+    both = GraphDataset.concatenate([words, load(write_tu(), like=words, ignore_labels=True)])
+    assert both.raw_labels.tolist() == [*"abab", *[None] * 4]
+
+
+TARGETS = np.array([[1, 2, 3], [4, np.nan, 6], [np.nan] * 3, [1, 2, 0]])
+
+
+def test_rows_of_labels_are_several_real_targets(write_tu):
+    data = load(write_tu()).with_labels(TARGETS)
+    np.testing.assert_array_equal(data.labels, TARGETS.astype(np.float32), strict=True)
+    assert (data.classes, data.schema.targets) == (None, ("target 1", "target 2", "target 3"))
+    assert data.is_labelled.tolist() == [True, True, False, True]
+    assert data.with_labels(pd.DataFrame(TARGETS, columns=[*"xyz"])).schema.targets == (*"xyz",)
+    assert data.with_labels([1, 2, 2, 1]).schema.num_outputs == 1
+    assert GraphDataset.from_jraph(data.to_jraph()).fingerprint() == data.fingerprint()
+    assert GraphDataset.from_networkx(data.to_networkx()).fingerprint() == data.fingerprint()
+    items = [types.SimpleNamespace(edge_index=None, x=[0.5], y=row[None]) for row in TARGETS]
+    np.testing.assert_array_equal(GraphDataset.from_pyg(items).labels, TARGETS)
+    folder = write_tu(graph_labels=None, graph_attributes="1, 2|3, 4|5, 6|7, 8")
+    assert load(folder).labels.tolist() == [[1, 2], [3, 4], [5, 6], [7, 8]]
+
+
+def test_like_fixes_the_number_and_the_order_of_the_targets(write_tu):
+    frame = pd.DataFrame(TARGETS, columns=[*"xyz"])
+    data = load(write_tu()).with_labels(frame)
+    assert load(write_tu(), like=data, ignore_labels=True).labels.shape == (4, 3)
+    again = GraphDataset.from_networkx(data.to_networkx(), frame[[*"zxy"]], like=data)
+    np.testing.assert_array_equal(again.labels, TARGETS)
+    with pytest.raises(ValueError, match="expected 3, found 1"):
+        load(write_tu(), like=data)
+    with pytest.raises(ValueError, match="expected 3, found 2"):
+        data.schema.check_compatible(data.with_labels(TARGETS[:, :2]).schema)
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_missing_labels_are_a_stratum(columns):
+    labels = np.random.default_rng(0).integers(2, size=(40, columns)).astype(float)
+    labels[::4, -1] = np.nan
+    data = GraphDataset.from_arrays(edges=[[]] * 40, features=[[1.0]] * 40, labels=labels)
+    for key in jax.random.split(jax.random.key(0), 5):
+        folds = data.folds(5, key=key, stratify=True)
+        assert [np.isnan(test.labels).sum() for _, test in folds] == [2] * 5

@@ -99,7 +99,7 @@ def test_graphs_without_nodes_are_named_or_dropped(write_tu):
         ({"A": "1, 2|2,"}, "TOY_A.txt, line 2: 1 value, but the first row has 2"),
         ({"A": "1, 2|2, 1.5"}, "TOY_A.txt, line 2: .* found 1.5"),
         ({"A": "1, 2|2, 1e12"}, "TOY_A.txt, line 2: .* found 1000000000000"),
-        ({"A": "1, 2, 0.5"}, "TOY_A.txt, line 1: .*unweighted"),
+        ({"A": "1, 2, 0.5"}, "TOY_A.txt, line 1: .*weights go in"),
         ({"A": "from, to|1, 2"}, "TOY_A.txt, line 1: 'from' is not a number. Remove any header"),
         ({"A": "sep=,|1, 2"}, "TOY_A.txt, line 1: 'sep=' is not a number. Remove any header"),
         ({"A": "1, 2|, 1"}, "TOY_A.txt, line 2: a value is missing"),
@@ -176,11 +176,10 @@ def test_every_truncation_of_the_edge_file_is_reported(write_tu):
     assert load(folder).num_edges == 70
 
 
-def test_edge_weights_are_refused_and_other_edge_attributes_give_a_warning(write_tu):
+def test_one_edge_attribute_is_a_weight_and_several_are_features(write_tu):
     clean = load(write_tu()).fingerprint()
     weighted = write_tu(edge_attributes="|".join(["0.5"] * 12))
-    with pytest.raises(ValueError, match="edge weights"):
-        load(weighted)
+    assert load(weighted).graphs.edges["weights"].tolist() == [0.5] * 12
     assert load(weighted, ignore_edge_weights=True).fingerprint() == clean
     with pytest.warns(UserWarning, match="edge attributes"):
         assert load(write_tu(edge_attributes="|".join(["1, 2"] * 12))).fingerprint() == clean

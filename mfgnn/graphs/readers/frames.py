@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from mfgnn.errors import InputError
+from mfgnn.errors import InputError, warn
 from mfgnn.graphs.readers import files
 from mfgnn.graphs.schema import format_values
 
@@ -21,7 +21,8 @@ _MAX_TITLE_LINES = 20
 _SAMPLE_CHARACTERS = 2**18
 _NUMBER_LIKE = r"[-+−(]?[$€£]?[.,]?\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\s?[%$€£)-]?"
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_DECIMAL_POINT = re.compile(r"[-+]?\d*\.\d+([eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 # How spreadsheets, R and databases write a missing number.
 _NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 
@@ -125,6 +126,8 @@ class Frame:
 
     def symbols(self, column: str, *, as_text: bool = False, blanks: bool = False) -> np.ndarray:
         """Categories or targets: numbers with NaN for blanks, or else strings with None."""
+        if not as_text and self.cells[column].dtype != "category":
+            return self.numbers(column, blanks=blanks)
         if not as_text and self.is_numeric(column):
             values, missing = self._parse(column)
             codes, words = self.text(column)
@@ -172,7 +175,7 @@ def read_csv(path: Path, key: Sequence[str], text: Collection[str], advice: str)
         header, *rows = _records(path, sample[header_line:], separator)
         # One more column takes a trailing separator, and shows a row that is too long.
         names = _column_names(path, header, max(map(len, [header, *rows])) + 1)
-        decimal = _decimal_mark(rows, separator)
+        decimal = _decimal_mark(path, rows, separator)
         as_text = set(map(normalise, text))
         stream.seek(0)
         for _ in range(header_line):
@@ -255,11 +258,19 @@ def _column_names(path: Path, header: list[str], count: int) -> list[str]:
     return names
 
 
-def _decimal_mark(rows: list[list[str]], separator: str) -> str:
+def _decimal_mark(path: Path, rows: list[list[str]], separator: str) -> str:
     """A comma if the rows have one as a decimal mark. Between tabs, 1,234 alone is ambiguous."""
-    cells = map(str.strip, itertools.chain.from_iterable(rows))
+    cells = [cell.strip() for row in rows for cell in row]
     with_comma = filter(_DECIMAL_COMMA.fullmatch, cells)
-    return "," if any(separator == ";" or not _THOUSANDS.fullmatch(c) for c in with_comma) else "."
+    if any(separator == ";" or not _THOUSANDS.fullmatch(cell) for cell in with_comma):
+        return ","
+    with_point = list(filter(_DECIMAL_POINT.fullmatch, cells))
+    if separator == ";" and with_point and all(map(_THOUSANDS.fullmatch, with_point)):
+        warn(
+            f"{path}: the point in {with_point[0]!r} is read as a decimal mark. If it separates "
+            "thousands, save the table without such separators."
+        )
+    return "."
 
 
 def _misshapen_row(
@@ -280,7 +291,7 @@ def _trim(column: pd.Series) -> pd.Series:
     if column.dtype.kind in "biuf":
         return column
     cells = column.astype("category").array
-    words = cells.categories.astype(str).str.strip()
+    words = cells.categories.astype(str).str.strip().str.normalize("NFC")
     codes, distinct = pd.factorize(words.where(words != ""))
     trimmed = pd.Categorical.from_codes(np.append(codes, -1)[cells.codes], distinct)
     return pd.Series(trimmed, column.index)

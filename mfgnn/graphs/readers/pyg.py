@@ -35,7 +35,7 @@ def read_graphs(
         rows = [len(np.atleast_1d(value)) for value in values]
         if max(rows) > 1 and np.array_equal(rows, raw.n_node):
             raise InputError(
-                f"y has a row for each node, but a data set of graphs needs one label for each "
+                "y has a row for each node, but a data set of graphs needs one label for each "
                 f"graph. {NODE_TASK_ADVICE} For several targets of a graph, give y one row."
             )
         labels = stack_targets(values)

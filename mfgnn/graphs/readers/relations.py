@@ -13,9 +13,10 @@ from mfgnn.graphs.readers import columns
 from mfgnn.graphs.readers.frames import Frame, normalise
 from mfgnn.graphs.readers.options import RawTables, ReadOptions, spell
 from mfgnn.graphs.schema import format_values
+from mfgnn.graphs.targets import warn_if_misspelt
 
 # These name an edge, and say nothing about it.
-_EDGE_NAMES = ("id", "edgeid", "label", "name", "key")
+_EDGE_NAMES = ("id", "edgeid", "key")
 _MAX_EDGE_LABELS = 100
 
 
@@ -53,10 +54,9 @@ def join(
     taken = [nodes.id_column, *filter(None, [nodes.graph_column])]
     if examples is tables.nodes:
         taken += [*split_columns, *label_columns]
-    elif unused := [
-        c for c in examples.columns if c not in (*keys, *split_columns, *label_columns)
-    ]:
-        warn(f"{examples.source}: the columns {format_values(unused)} are not used.")
+    else:
+        used = (*keys, *split_columns, *label_columns)
+        _warn_if_unused(examples, [column for column in examples.columns if column not in used])
     if examples is tables.nodes and nodes.graph_column is not None:
         if targets is not None:
             targets = nodes.per_graph(targets, label_columns)
@@ -173,6 +173,11 @@ class _Nodes:
         return values[rows]
 
 
+def _warn_if_unused(frame: Frame, unused: Sequence[str]) -> None:
+    if unused:
+        warn(f"{frame.source}: the columns {format_values(unused)} are not used.")
+
+
 def _graph_key(graphs: Frame, options: ReadOptions) -> str:
     names = (*columns.names_of("graph_column", options), "id")
     return graphs.require(names, f"Choose one with {spell('graph_column')}.")
@@ -232,15 +237,19 @@ def _read_pairs(
     frame: Frame, nodes: _Nodes, options: ReadOptions, known: list[str] | None
 ) -> tuple[scipy.sparse.csr_array, list[str]]:
     advice = "A table of features has the columns node, feature and optionally value."
-    node = frame.require([nodes.id_column, *columns.USUAL_NAMES["id_column"]], advice)
+    node = frame.require(["node", nodes.id_column, *columns.USUAL_NAMES["id_column"]], advice)
     feature, value = frame.require(["feature"], advice), frame.find(["value"])
     used = (node, feature, value, nodes.graph_column_of(frame))
-    if unused := [name for name in frame.columns if name not in used]:
+    unused = [name for name in frame.columns if name not in used]
+    # A column of numbers under another name is likely to hold the values.
+    if value is None and any(map(frame.is_numeric, unused)):
         raise InputError(f"{frame.source} has the columns {format_values(unused)}. {advice}")
+    _warn_if_unused(frame, unused)
     if not len(frame):
         raise InputError(f"{frame.source} lists no features.")
     rows, (codes, words) = nodes.position[nodes.rows(frame, node)], frame.filled_text(feature)
     _refuse_duplicates(frame, pd.Index(rows * len(words) + codes), "feature", feature)
+    warn_if_misspelt(words, "features")
     names = known or [columns.PAIR_PREFIX + word for word in _feature_names(words)]
     index = pd.Index(names).get_indexer(columns.PAIR_PREFIX + words)
     if len(unseen := words[index < 0]):
@@ -270,6 +279,8 @@ def _read_edges(frame: Frame, nodes: _Nodes, options: ReadOptions) -> dict[str, 
     ]
     if ends[0] == ends[1]:
         raise InputError(f"{frame.source}: the column {ends[0]!r} cannot be both ends of an edge.")
+    if not len(frame):
+        warn(f"{frame.source} lists no edges.")
     senders, receivers = (nodes.rows(frame, column) for column in ends)
     if (across := np.flatnonzero(nodes.graph[senders] != nodes.graph[receivers])).size:
         row = across[0]
@@ -317,8 +328,7 @@ def _read_edge_features(frame: Frame, names: Sequence[str]) -> dict[str, Any]:
             categorical.append(np.array(words.tolist())[codes])
         else:
             unused.append(name)
-    if unused:
-        warn(f"{frame.source}: the columns {format_values(unused)} are not used.")
+    _warn_if_unused(frame, unused)
     return {
         "edge_attributes": np.column_stack(numeric) if numeric else None,
         "edge_labels": tuple(categorical),
