@@ -17,6 +17,7 @@ from .gibbs.measure import GibbsMeasure as GibbsMeasure
 from .gibbs.solution import GibbsSolution as GibbsSolution
 from .gibbs.solver import gibbs_path as gibbs_path
 from .gibbs.solver import solve_gibbs as solve_gibbs
+from .graphs.contextual_sbm import ContextualSBM as ContextualSBM
 from .graphs.dataset import GraphDataset as GraphDataset
 from .graphs.generators import CorePeriphery as CorePeriphery
 from .graphs.generators import ErdosRenyi as ErdosRenyi

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mfgnn.arrays import to_host
+from mfgnn.arrays import namespace, to_host
 from mfgnn.dynamics.run import stack_in_time
 from mfgnn.dynamics.settings import SAMPLE_INTERVAL
 from mfgnn.dynamics.stationarity import FEWEST_DRAWS, Mixing, heating, mixing, standard_error
@@ -115,15 +115,15 @@ class Average:
         blocks = self._block_means()
         kept = self.clouds.stacked("predictions")[:, self.chosen()].mean(axis=1, dtype=np.float64)
         bias = max(float(heating(self.temperatures())), nominal_bias) * self.scale()
-        return Error(standard_error(blocks), _rms(kept - blocks.mean(axis=1)), bias)
+        return Error(standard_error(blocks), rms(kept - blocks.mean(axis=1)), bias)
 
     def scale(self) -> float:
         """The rms of the mean predictions."""
-        return _rms(self.trace.stacked("predictions").mean(axis=1)) if self.trace.values else 0.0
+        return rms(self.trace.stacked("predictions").mean(axis=1)) if self.trace.values else 0.0
 
     def fluctuation(self) -> float:
         """The rms distance of one cloud's predictions from their mean over time."""
-        return _rms(self.trace.stacked("predictions").std(axis=1)) if self.trace.values else 0.0
+        return rms(self.trace.stacked("predictions").std(axis=1)) if self.trace.values else 0.0
 
     def chosen(self) -> np.ndarray:
         """Which of the kept clouds to average.
@@ -187,5 +187,8 @@ class Average:
         return np.diff(self.trace.stacked("total"), axis=1) * SAMPLE_INTERVAL / self.trace.stride
 
 
-def _rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
+def rms(values: Any) -> Any:
+    """The root mean square of all entries: a float on the host, and an array under ``jit``."""
+    if namespace(values) is np:
+        return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
+    return (values**2).mean() ** 0.5

@@ -30,8 +30,9 @@ from mfgnn.measure.encoding import Arrays, nest, part
 from mfgnn.measure.problem import Problem
 from mfgnn.model.losses import FunctionLoss
 from mfgnn.model.networks import Network, is_built_in
-from mfgnn.model.neuron import Neuron, particle_template
+from mfgnn.model.neuron import Neuron, template_for
 from mfgnn.model.priors import num_coordinates, scattered_values
+from mfgnn.model.vector_losses import SumOverTargets, VectorFunctionLoss
 from mfgnn.storage.archive import Archive, read_archive, write_archive
 from mfgnn.storage.atomic import check_target
 from mfgnn.storage.settings import defaults, describe, is_described
@@ -46,7 +47,7 @@ _TRACES = ("trace", "totals", "temperatures")
 _ADVICE = "Choose another file, or ask to overwrite it."
 
 # They decide only when a run ends, so they may change when it is resumed.
-_LENGTH_SETTINGS = ("num_steps", "max_steps", "tolerance")
+_LENGTH_SETTINGS = ("num_steps", "max_steps", "tolerance", "max_averaged_bytes")
 _NUM_GRAPHS, _NUM_PARTICLES, _NUM_VALUES = 16, 8, 1024
 # Another device rounds differently.
 _ROUNDING = 1e-4
@@ -291,8 +292,15 @@ def _probes(simulation: Simulation) -> Iterator[tuple[str, Any]]:
         some = problem.data[evenly_spaced(len(problem.data), _NUM_GRAPHS)]
         yield "model", host_outputs(embed(problem.model, some), params)
     if _is_user_defined(problem.loss):
-        labels = np.unique(problem.labels)
-        grid = jnp.meshgrid(values, labels[evenly_spaced(len(labels), 4)])
+        labels = np.unique(problem.labels, axis=0)
+        labels = labels[evenly_spaced(len(labels), 4)]
+        if problem.num_outputs == 1:
+            grid: Any = jnp.meshgrid(values, labels)
+        else:
+            outputs = np.random.default_rng(0).choice(
+                values, (64, len(labels), problem.num_outputs)
+            )
+            grid = [outputs, labels]
         yield "loss", jax.jit(lambda *at: (problem.loss(*at), problem.loss.slope(*at)))(*grid)
     if _is_user_defined(problem.prior):
         prior = problem.prior
@@ -311,8 +319,10 @@ def _probes(simulation: Simulation) -> Iterator[tuple[str, Any]]:
 def _is_user_defined(value: Any) -> bool:
     if isinstance(value, Network):
         return not is_built_in(value)
+    if isinstance(value, SumOverTargets):
+        return _is_user_defined(value.loss)
     built_in = type(value).__module__.startswith("mfgnn.")
-    return not built_in or isinstance(value, Neuron | FunctionLoss)
+    return not built_in or isinstance(value, Neuron | FunctionLoss | VectorFunctionLoss)
 
 
 def _probe_particles(problem: Problem) -> Any:
@@ -323,7 +333,7 @@ def _probe_particles(problem: Problem) -> Any:
     def draw(leaf: jax.ShapeDtypeStruct) -> np.ndarray:
         return scattered_values(problem.prior, generator, scales, leaf.shape).astype(leaf.dtype)
 
-    return jax.tree.map(draw, particle_template(problem.model, problem.schema.num_features))
+    return jax.tree.map(draw, template_for(problem.model, problem.schema))
 
 
 def _sample_values(tree: Any) -> np.ndarray:

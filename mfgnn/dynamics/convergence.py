@@ -67,7 +67,7 @@ class ConvergenceTest:
     stays_correlated: bool = False
     averages_annealing: bool = False
     misses_tolerance: bool = False
-    is_too_narrow: bool = False
+    is_too_narrow: Any = False
     uses_minibatches: bool = False
 
     @property
@@ -245,7 +245,7 @@ class Assessment:
         if settings.step_size is not None and self.excess_heating > 1:
             advice = "Lower step_size"
         elif self._is_limited_by_thinning:
-            advice = "Raise max_averaged"
+            advice = "Raise max_averaged and max_averaged_bytes"
         else:
             advice = "Raise max_steps" if settings.num_steps is None else "Raise num_steps"
         return (

@@ -18,10 +18,10 @@ import numpy as np
 
 from mfgnn.arrays import conjugate_gradients
 from mfgnn.dynamics.integrators import add_scaled, reflect
-from mfgnn.embedding.base import expand_outputs
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
+from mfgnn.model import blocks
 from mfgnn.model.networks import Network, join, split
 from mfgnn.model.neuron import Params, count_particles
 from mfgnn.model.priors import like, stiffnesses
@@ -34,8 +34,9 @@ def equilibrium_cloud(
 ) -> ParticleCloud:
     """Draws from the measure, adjusted so that each replica predicts as the measure does."""
     goal = np.asarray(problem.predict(measure), np.float32)
-    curvatures = np.asarray(problem.weights * problem.loss.curvature(goal, problem.labels), float)
-    root = np.sqrt(problem.alpha * num_particles * np.maximum(curvatures, 0))
+    curvatures = blocks.as_blocks(np.asarray(problem.loss.curvature(goal, problem.labels), float))
+    weights = problem.alpha * num_particles * np.asarray(problem.weights, float)
+    root = blocks.square_root(weights[:, None, None] * curvatures)
     size = num_replicas or 1
     draws = measure.sample(key, size * num_particles)
     draws = jax.tree.map(lambda x: np.reshape(x, (size, num_particles, *x.shape[1:])), draws)
@@ -48,19 +49,19 @@ def equilibrium_cloud(
 
 
 def _adjusted(problem: Problem, draws: Params, goal: np.ndarray, root: np.ndarray) -> Params:
-    params = draws
+    params, scaled = draws, functools.partial(blocks.multiply, root)
     for _ in range(_NUM_STEPS):
         linearised = functools.partial(_linearised, problem, params)
         change = functools.partial(_change, problem, params)
 
         def matrix(vector: np.ndarray, linearised: Any = linearised, change: Any = change) -> Any:
-            return vector + root * np.asarray(linearised(change(root * vector))[1], float)
+            return vector + scaled(np.asarray(linearised(change(scaled(vector)))[1], float).ravel())
 
         # The prediction at the draws, to first order around the present cloud.
         predictions, shift = linearised(add_scaled(draws, (-1, params)))
-        right = root * (goal - np.asarray(predictions + shift, float))
+        right = scaled((goal - np.asarray(predictions + shift, float)).ravel())
         solution = conjugate_gradients(matrix, right, _ACCURACY, max_steps=_MAX_ITERATIONS)
-        params = add_scaled(draws, (1, change(root * solution)))
+        params = add_scaled(draws, (1, change(scaled(solution))))
         params = reflect(params, params, problem.prior.walls)[0]
     return params
 
@@ -74,9 +75,11 @@ def _linearised(problem: Problem, params: Params, direction: Params) -> tuple[An
 @jax.jit
 def _change(problem: Problem, params: Params, cotangent: Any) -> Params:
     """σ²·Jᵀ·cotangent, for the parameters that may move."""
-    cotangent = expand_outputs(cotangent.astype("float32")) / count_particles(params)
+    cotangent = cotangent.astype("float32").reshape(-1, problem.num_outputs) / count_particles(
+        params
+    )
     gradient = problem.embedding.pullback(params, cotangent)
     if isinstance(problem.model, Network):
-        hidden, output = split(gradient)
+        hidden, output = split(gradient, problem.num_outputs)
         gradient = join(0 * hidden, output)
     return jax.tree.map(lambda x: x / like(stiffnesses(problem.prior), x), gradient)

@@ -19,13 +19,14 @@ from mfgnn.errors import InputError
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
-from mfgnn.model.neuron import particle_template
+from mfgnn.model.neuron import template_for
 from mfgnn.model.priors import in_support
 
 # Predictions and clouds are sampled, and checks made, only at multiples of this many steps.
 SAMPLE_INTERVAL = 10
 MAX_CHECK_INTERVAL = 500
 DEFAULT_PARTICLES = 1024
+MAX_AVERAGED_BYTES = 2**29
 _MIN_AVERAGED_CLOUDS = 4
 # Arrays of the cloud's size at the peak: the state before and after a chunk, force, noise, tiles,
 # and the vectors of the stiffness check.
@@ -53,11 +54,14 @@ class Settings:
     burn_in: int | None = None
     anneal: Callable[[Any], Any] | None = None
     batch_size: int | None = None
+    max_averaged_bytes: int = MAX_AVERAGED_BYTES
 
     def __post_init__(self) -> None:
         checks: dict[str, Callable[[str, Any], Any]] = {
             **dict.fromkeys(("num_steps", "batch_size"), optional(count)),
-            **dict.fromkeys(("max_steps", "record_every", "max_averaged"), count),
+            **dict.fromkeys(
+                ("max_steps", "record_every", "max_averaged", "max_averaged_bytes"), count
+            ),
             **dict.fromkeys(("tolerance", "skeleton_tolerance"), optional(positive_finite)),
             "step_size": optional(positive),
             "burn_in": optional(functools.partial(count, least=0)),
@@ -155,10 +159,11 @@ def plan_start(
 def plan_average(problem: Problem, settings: Settings, start: Start) -> int:
     """How many clouds the time average may hold. Raises a ValueError if the run cannot fit."""
     particles = start.total_particles
-    capacity = max(settings.max_averaged // particles, _MIN_AVERAGED_CLOUDS)
-    stored = min(capacity, settings.limit // SAMPLE_INTERVAL + 1)
-    template = jax.tree.leaves(particle_template(problem.model, problem.schema.num_features))
+    template = jax.tree.leaves(template_for(problem.model, problem.schema))
     particle_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in template)
+    allowed = min(settings.max_averaged, settings.max_averaged_bytes // particle_bytes)
+    capacity = max(allowed // particles, _MIN_AVERAGED_CLOUDS)
+    stored = min(capacity, settings.limit // SAMPLE_INTERVAL + 1)
     needed = particles * particle_bytes * (_WORKING_COPIES + _AVERAGED_COPIES * stored)
     statistics = jax.local_devices()[0].memory_stats() or {}
     available = statistics.get("bytes_limit", psutil.virtual_memory().total)

@@ -42,7 +42,14 @@ from mfgnn.dynamics.forecast import Forecast
 from mfgnn.dynamics.integrators import BAOAB, Integrator
 from mfgnn.dynamics.interrupts import deferred_signals, on_first_process, reraise_signal
 from mfgnn.dynamics.run import Recorder, Run
-from mfgnn.dynamics.settings import SAMPLE_INTERVAL, Settings, Start, plan_average, plan_start
+from mfgnn.dynamics.settings import (
+    MAX_AVERAGED_BYTES,
+    SAMPLE_INTERVAL,
+    Settings,
+    Start,
+    plan_average,
+    plan_start,
+)
 from mfgnn.dynamics.step_size import (
     LANCZOS_ITERATIONS,
     Check,
@@ -89,6 +96,7 @@ def simulate(
     skeleton_tolerance: float | None = 1e-4,
     max_steps: int = 200_000,
     max_averaged: int = 2**19,
+    max_averaged_bytes: int = MAX_AVERAGED_BYTES,
     mesh: Mesh | None = None,
     checkpoint: str | os.PathLike | None = None,
     checkpoint_every: float = 60.0,
@@ -126,6 +134,8 @@ def simulate(
             neurons' outputs Φ, or None to compute them exactly.
         max_steps: The cap on a run without ``num_steps``.
         max_averaged: The most particles in ``averaged``, though four clouds are always allowed.
+        max_averaged_bytes: The most bytes that they may take, by default 512 MiB. A run needs up
+            to three times as much for a moment.
         mesh: Devices that share the particles or the replicas.
         checkpoint: A file that the run is saved to, also on Ctrl-C and SIGTERM. If it holds an
             earlier part of the same run, that is resumed.
@@ -176,6 +186,7 @@ def simulate(
         batch_size=batch_size,
         skeleton_tolerance=skeleton_tolerance,
         max_averaged=max_averaged,
+        max_averaged_bytes=max_averaged_bytes,
     )
     key, mesh = random_key(key), flatten_mesh(mesh)
     with jax.set_mesh(None), contextlib.ExitStack() as stack:
@@ -326,6 +337,11 @@ class Simulation:
         """Tests the run for convergence, and decides whether one without ``num_steps`` stops."""
         settings, average, check = self.settings, self.average, self.controller.checks[-1]
         with np.errstate(all="ignore"):
+            is_too_narrow = bool(average.trace.values) and bool(
+                width.is_too_narrow(
+                    self.problem, self.kernel.forces, average.trace.stacked("predictions")
+                )
+            )
             self.assessment = assessment = Assessment(
                 self.controller,
                 self.step,
@@ -335,9 +351,7 @@ class Simulation:
                 error=average.error(check.nominal_bias(settings.integrator, self.problem.prior)),
                 scale=average.scale(),
                 fluctuation=average.fluctuation(),
-                is_too_narrow=width.is_too_narrow(
-                    self.kernel.forces, self.state.params, average, np.asarray(self.problem.labels)
-                ),
+                is_too_narrow=is_too_narrow,
                 num_particles=self.start.num_particles,
             )
         may_stop = settings.num_steps is None and self._is_at_scheduled_check
@@ -513,6 +527,7 @@ def simulate_fixed(
         relaxation_times=num_steps * step_size / relaxation_time,
         nominal_bias=check.nominal_bias(integrator, target.prior),
         has_empty_mode=has_empty_mode,
+        is_too_narrow=width.is_too_narrow(problem, Forces(target), samples.predictions[None]),
     )
     pooled = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), clouds)
     last = ParticleCloud(problem.model, state.params, schema=problem.schema)

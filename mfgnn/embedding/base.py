@@ -62,6 +62,11 @@ class Embedding(abc.ABC):
         """The mean of Φ over the particles, as users see it: a vector if there is one output."""
         return squeeze_outputs(self.weighted_sum(params, equal_masses(params)))
 
+    def num_outputs(self, template: Params) -> int:
+        """The number of outputs of particles that have the shapes of this one."""
+        tile = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), template)
+        return jax.eval_shape(type(self).outputs, self, tile).shape[1]
+
     def potential(self, params: Params, cotangent: PerExample) -> Float[Array, " particles"]:
         """Σ_i cotangent_i·Φ(w, X_i) at each particle."""
 
@@ -167,6 +172,16 @@ def equal_masses(params: Params) -> Masses:
 def squeeze_outputs(values: Any) -> Any:
     """Examples × outputs in the shape that users and losses see: a vector for one output."""
     return values[:, 0] if values.shape[1] == 1 else values
+
+
+def by_example(values: Any, num_examples: int) -> Any:
+    """A flat vector with the outputs of each example side by side, in the shape that users see."""
+    return squeeze_outputs(values.reshape(num_examples, -1))
+
+
+def sum_outputs(values: Any) -> Any:
+    """The sum over the outputs of a vector, or of a matrix with a last axis of outputs."""
+    return values if values.ndim == 1 else values.sum(axis=1)
 
 
 def expand_outputs(values: Any) -> Any:

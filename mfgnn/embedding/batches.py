@@ -184,5 +184,12 @@ def jraph_batches(
     nodes[node_batch, node_position] = graphs.nodes
     ends = np.zeros((2, len(n_node), num_edges), np.int32)
     ends[:, edge_batch, edge_position] = node_position[[graphs.senders, graphs.receivers]]
-    stacked = jax.tree.map(jnp.asarray, padded_batch(nodes, ends, n_node, n_edge))
+
+    def laid_out(values: np.ndarray) -> np.ndarray:
+        table = np.zeros((len(n_node), num_edges, *values.shape[1:]), values.dtype)
+        table[edge_batch, edge_position] = values
+        return table
+
+    edges = jax.tree.map(laid_out, graphs.edges)
+    stacked = jax.tree.map(jnp.asarray, padded_batch(nodes, ends, n_node, n_edge, edges))
     return Batches(JraphBatch(stacked, model), jnp.asarray(packing.examples), len(packing.batch))

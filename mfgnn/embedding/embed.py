@@ -1,7 +1,7 @@
 """Chooses the kernel for a model and a data set, and builds it once."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +9,24 @@ import jraph
 import numpy as np
 import scipy.sparse
 
-from mfgnn.arrays import next_power_of_two
+from mfgnn.arrays import next_power_of_two, to_host
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.batches import Batches, Packing, jraph_batches, node_batches, pack
-from mfgnn.embedding.factors import Factors, SparsePooling, as_pooling, embed_nodes, merge_nodes
+from mfgnn.embedding.factors import (
+    PART_ENTRIES,
+    Factors,
+    SparsePooling,
+    as_pooling,
+    embed_nodes,
+    embed_parts,
+    merge_nodes,
+)
 from mfgnn.embedding.feature_map import FeatureMap
 from mfgnn.embedding.minibatches import windows
-from mfgnn.embedding.neurons import JraphBatch
+from mfgnn.embedding.neurons import JraphBatch, node_batch
 from mfgnn.embedding.tiles import tile_sizes
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.model.networks import Network
 from mfgnn.model.neuron import Model
 
@@ -25,24 +34,48 @@ from mfgnn.model.neuron import Model
 _TWO_PASSES = 1.6
 _STORED_GRAPH_FIELDS = ("nodes", "senders", "receivers", "n_node", "n_edge")
 
-_CACHE: weakref.WeakKeyDictionary[GraphDataset, dict[tuple[Model, bool], Embedding]]
+_CACHE: weakref.WeakKeyDictionary[Dataset, dict[tuple[Model, bool], Embedding]]
 _CACHE = weakref.WeakKeyDictionary()
 
 
-def embed(model: Model, data: GraphDataset, *, minibatches: bool = False) -> Embedding:
+def embed(model: Model, data: Dataset, *, minibatches: bool = False) -> Embedding:
     """The fastest exact kernel. It is kept for as long as the data set lives.
 
     Args:
         model: The neuron.
-        data: The graphs.
+        data: The examples.
         minibatches: Whether to favour `Embedding.select` over passes through all the graphs.
     """
     cache = _CACHE.setdefault(data, {})
     if (model, minibatches) not in cache:
         # Under a user's jit the arrays must still be concrete, or the cache would leak tracers.
         with jax.ensure_compile_time_eval():
-            cache[model, minibatches] = (windows if minibatches else _full_batch)(model, data)
+            # A user's neuron passes through the whole graph of a node task in any case.
+            is_divisible = isinstance(model, Network) or not isinstance(data, NodeDataset)
+            build = windows if minibatches and is_divisible else _full_batch
+            cache[model, minibatches] = build(model, data)
     return cache[model, minibatches]
+
+
+def embed_in_parts(model: Model, data: Dataset) -> Iterator[Embedding]:
+    """Kernels for the examples in turn, so that Z is never whole for a large node task.
+
+    The parts share one shape, so the last may end with examples that are not in the data.
+    """
+    if not (isinstance(model, Network) and isinstance(data, NodeDataset)):
+        yield embed(model, data)
+        return
+    dimension = model.dimension(data.num_features)
+    size = min(tile_sizes().part_nodes, max(PART_ENTRIES // dimension, 1))
+    if len(data) <= 4 * size:
+        yield embed(model, data)
+        return
+    pooling = as_pooling(model.output_scale * scipy.sparse.eye_array(size))
+    # Several parts are filtered at once, which saves passes through the sparse matrix.
+    for rows in embed_parts(model, data, size * max(PART_ENTRIES // (size * dimension), 1)):
+        padded = np.pad(rows, ((0, -len(rows) % size), (0, 0)))
+        for part in np.split(padded, len(padded) // size):
+            yield FeatureMap(jnp.asarray(part.T), pooling, model)
 
 
 def from_factors(factors: Factors) -> Embedding:
@@ -58,11 +91,13 @@ def encode_embedding(embedding: Embedding) -> dict[str, np.ndarray]:
         pooling = scipy.sparse.coo_array(factors.pooling)
         entries = {"rows": pooling.row, "columns": pooling.col, "weights": pooling.data}
         return {"types": factors.types, **entries}
-    assert isinstance(embedding, Batches) and isinstance(embedding.batches, JraphBatch)
-    graphs = embedding.batches.graphs
-    return {"examples": np.asarray(embedding.examples)} | {
-        name: np.asarray(getattr(graphs, name)) for name in _STORED_GRAPH_FIELDS
-    }
+    batch = embedding.batches if isinstance(embedding, Batches) else embedding
+    assert isinstance(batch, JraphBatch)
+    arrays = {name: getattr(batch.graphs, name) for name in _STORED_GRAPH_FIELDS}
+    arrays |= {f"edge {name}": values for name, values in (batch.graphs.edges or {}).items()}
+    if isinstance(embedding, Batches):
+        return to_host(arrays | {"examples": embedding.examples})
+    return to_host(arrays | {"selected nodes": batch.selected})
 
 
 def decode_embedding(model: Model, arrays: Mapping[str, np.ndarray], size: int) -> Embedding:
@@ -72,20 +107,26 @@ def decode_embedding(model: Model, arrays: Mapping[str, np.ndarray], size: int) 
         pooling = scipy.sparse.csr_array(entries, (size, len(arrays["types"])))
         return from_factors(Factors(arrays["types"], pooling, model))
     fields = {name: jnp.asarray(arrays[name]) for name in _STORED_GRAPH_FIELDS}
-    graphs = jraph.GraphsTuple(edges=None, globals=None, **fields)
+    names = (name for name in arrays if name.startswith("edge "))
+    edges = {name.removeprefix("edge "): jnp.asarray(arrays[name]) for name in names}
+    graphs = jraph.GraphsTuple(edges=edges or None, globals=None, **fields)
+    if "selected nodes" in arrays:
+        return JraphBatch(graphs, model, jnp.asarray(arrays["selected nodes"]))
     return Batches(JraphBatch(graphs, model), jnp.asarray(arrays["examples"]), size)
 
 
-def count_types(model: Network, data: GraphDataset) -> int:
+def count_types(model: Network, data: Dataset) -> int:
     """The number of distinct node embeddings."""
     return len(host_factors(model, data).types)
 
 
-def embed_stacked(model: Model, samples: Sequence[GraphDataset]) -> Embedding:
+def embed_stacked(model: Model, samples: Sequence[Dataset]) -> Embedding:
     """Data sets of equal length as one embedding with a leading axis, to be vmapped over.
 
     They are padded to a power of two, so that fresh samples share a few compilations.
     """
+    if not isinstance(model, Network) and isinstance(samples[0], NodeDataset):
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *(embed(model, x) for x in samples))
     if not isinstance(model, Network):
         packing = Packing(np.zeros(len(samples[0]), int), np.arange(len(samples[0])))
         capacity = (
@@ -114,9 +155,11 @@ def stack(embeddings: Sequence[Embedding], rank: int = 0) -> Embedding:
     return jax.tree.map(lambda *leaves: _stack_padded(leaves, rank), *embeddings)
 
 
-def _full_batch(model: Model, data: GraphDataset) -> Embedding:
-    sizes, capacity = data.graphs.n_node, tile_sizes().batch_nodes
+def _full_batch(model: Model, data: Dataset) -> Embedding:
+    sizes, capacity = data.example_sizes, tile_sizes().batch_nodes
     if not isinstance(model, Network):
+        if isinstance(data, NodeDataset):
+            return node_batch(model, data)
         return jraph_batches(model, data.graphs, pack(sizes, 4 * capacity))
     embedded = embed_nodes(model, data)
     merged = merge_nodes(model, embedded, sizes)
@@ -128,9 +171,9 @@ def _full_batch(model: Model, data: GraphDataset) -> Embedding:
     return from_factors(merged)
 
 
-def host_factors(model: Network, data: GraphDataset) -> Factors:
+def host_factors(model: Network, data: Dataset) -> Factors:
     """Z and a sparse P on the host. Unlike `embed`, it keeps nothing."""
-    return merge_nodes(model, embed_nodes(model, data), data.graphs.n_node)
+    return merge_nodes(model, embed_nodes(model, data), data.example_sizes)
 
 
 def _stack_padded(arrays: Sequence[np.ndarray], length: int) -> jax.Array:

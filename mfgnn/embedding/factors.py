@@ -1,6 +1,6 @@
 """The factors Z and P of a built-in network on a data set, and the features φ(Z Uᵀ)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,9 +12,10 @@ from jaxtyping import Array, Float, Int
 from mfgnn.arrays import matmul, namespace, pytree, static
 from mfgnn.embedding.tiles import map_tiles, particles_per_tile
 from mfgnn.errors import InputError
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.model.activations import values_and_slopes
-from mfgnn.model.networks import Network, activate_on_host, activation_of
+from mfgnn.model.networks import Network, NodeEmbeddings, activate_on_host, activation_of
 
 # Up to this dimension, products written out by hand fuse with the activation and beat a matmul.
 FUSED_DIMENSION = 4
@@ -22,6 +23,8 @@ FUSED_DIMENSION = 4
 _SPARSE_COST = 24
 # Activations in one tile on the host: a megabyte, which stays in a core's cache.
 _HOST_TILE = 2**17
+# Entries of Z for the examples of a node task: in one part, and in a whole kernel (2 GiB).
+PART_ENTRIES, _MAX_ENTRIES = 2**22, 2**29
 
 
 @pytree
@@ -109,9 +112,33 @@ def as_pooling(matrix: Any) -> Pooling:
     return SparsePooling(examples, types, weights, *matrix.shape)
 
 
-def embed_nodes(model: Network, data: GraphDataset) -> np.ndarray:
-    """z for every node, rounded so that sums taken in another order come out equal."""
-    embedded = model.node_embeddings(data.graphs)
+def embed_nodes(model: Network, data: Dataset) -> np.ndarray:
+    """z for the nodes of each example in turn, in float32."""
+    if not isinstance(data, NodeDataset):
+        return _rounded(model, model.node_embeddings(data.graphs))
+    dimension = model.dimension(data.num_features)
+    if len(data) * dimension > _MAX_ENTRIES:
+        raise InputError(
+            f"{len(data):,} nodes with embeddings of {dimension:,} entries are over the limit of "
+            f"{4 * _MAX_ENTRIES >> 30} GiB for training. Train on some of them, as "
+            "nodes[indices], or use fewer hops or features."
+        )
+    return np.concatenate(list(embed_parts(model, data, max(PART_ENTRIES // dimension, 1))))
+
+
+def embed_parts(model: Network, data: NodeDataset, size: int) -> Iterator[np.ndarray]:
+    """`embed_nodes` for ``size`` examples at a time."""
+    rows: Any
+    if type(model).node_embeddings is Network.node_embeddings:
+        rows = NodeEmbeddings(model, data.graphs).rows
+    else:
+        rows = model.node_embeddings(data.graphs).__getitem__
+    for start in range(0, len(data), size):
+        yield _rounded(model, rows(data.indices[start : start + size]))
+
+
+def _rounded(model: Network, embedded: np.ndarray) -> np.ndarray:
+    """Rounds so that sums taken in another order come out equal."""
     largest = np.abs(embedded).max(axis=0)
     if not largest.max() <= np.finfo(np.float32).max:
         raise InputError(
@@ -162,32 +189,42 @@ def _host_tiles(types: np.ndarray, hidden: np.ndarray) -> Iterator[slice]:
 
 
 def ridge_sum(model: Network, types: Any, coefficients: Any, hidden: Any) -> Any:
-    """s(u) = Σ_t coefficient_t·φ(u·z_t) at each row u of ``hidden``, in NumPy or JAX."""
+    """s(u) = Σ_t coefficient_t·φ(u·z_t) at each row u of ``hidden``, in NumPy or JAX.
+
+    Coefficients with a last axis of outputs give s that axis too.
+    """
     if namespace(types, coefficients, hidden) is jnp:
         return map_tiles(
             lambda tile: matmul(features(model, tile, jnp.asarray(types)), coefficients),
             jnp.asarray(hidden),
             particles_per_tile(len(types)),
         )
-    sums = np.empty(len(hidden), np.result_type(coefficients, hidden))
+    sums = np.empty((len(hidden), *coefficients.shape[1:]), np.result_type(coefficients, hidden))
     for tile, values in feature_tiles(model, types, hidden):
-        sums[tile] = coefficients @ values
+        sums[tile] = (coefficients.T @ values).T
     return sums
 
 
 def ridge_sum_and_gradient(
-    model: Network, types: Any, coefficients: Any, hidden: Any
+    model: Network,
+    types: Any,
+    coefficients: Any,
+    hidden: Any,
+    outer_slope: Callable[[Any], Any] = lambda sums: sums**0,
 ) -> tuple[Any, Any]:
-    """`ridge_sum`, and its gradient in u."""
+    """`ridge_sum`, and the gradient in u of a function of s whose slope is given; by default s."""
     if namespace(types, coefficients, hidden) is jnp:
         sums, pullback = jax.vjp(lambda at: ridge_sum(model, types, coefficients, at), hidden)
-        return sums, pullback(jnp.ones_like(sums))[0]
-    sums, gradient = np.empty_like(hidden[:, 0]), np.empty_like(hidden)
-    weighted = coefficients[:, None] * types
+        return sums, pullback(outer_slope(sums).astype(sums.dtype))[0]
+    sums = np.empty((len(hidden), *coefficients.shape[1:]), hidden.dtype)
+    gradient, is_scalar = np.empty_like(hidden), coefficients.ndim == 1
+    weighted = coefficients[:, None] * types if is_scalar else types
     for tile in _host_tiles(types, hidden):
         values, slopes = values_and_slopes(activation_of(model), types @ hidden[tile].T)
-        sums[tile], gradient[tile] = coefficients @ values, slopes.T @ weighted
-    return sums, gradient
+        sums[tile] = (coefficients.T @ values).T
+        slopes = slopes if is_scalar else slopes * (coefficients @ outer_slope(sums[tile]).T)
+        gradient[tile] = slopes.T @ weighted
+    return sums, outer_slope(sums)[:, None] * gradient if is_scalar else gradient
 
 
 def inner_products(

@@ -6,7 +6,8 @@ classes here differ in how much of it they store.
 
 import abc
 import functools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,13 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from mfgnn.arrays import is_traced, is_tracing, matmul, namespace, pytree, take
-from mfgnn.embedding.base import Embedding
+from mfgnn.arrays import is_traced, is_tracing, matmul, namespace, pytree, static, take
+from mfgnn.embedding.base import Embedding, squeeze_outputs
 from mfgnn.embedding.devices import gather, jit_wide, map_particles, shard
 from mfgnn.embedding.factors import DensePooling, Factors, feature_tiles, features
 from mfgnn.embedding.tiles import map_tiles, sum_tiles
 from mfgnn.errors import InputError
-from mfgnn.model.networks import Network, constant_feature, join, output_weight_on_host
+from mfgnn.model.networks import (
+    Network,
+    constant_feature,
+    join,
+    output_weight_on_host,
+    with_output_weights,
+)
 from mfgnn.model.neuron import Params, count_particles
 
 # Particles in each call of a loop on the host. It is one size, because each is a compilation.
@@ -62,7 +69,8 @@ def require_factors(embedding: Embedding) -> Factors:
 def centred_outputs(embedding: Embedding, params: Params) -> FeatureMatrix:
     """Φ(w_p, X_i) minus its mean over the particles. It is stored unless it is too large."""
     size, traced = count_particles(params), is_traced(embedding, params) or is_tracing()
-    if embedding.num_examples * size > (_MAX_TRACED_OUTPUTS if traced else _MAX_STORED_OUTPUTS):
+    rows = math.prod(jax.eval_shape(type(embedding).predict, embedding, params).shape)
+    if rows * size > (_MAX_TRACED_OUTPUTS if traced else _MAX_STORED_OUTPUTS):
         return _TiledMatrix(embedding, params, jax.jit(type(embedding).predict)(embedding, params))
     if traced:
         matrix = map_tiles(functools.partial(_output_rows, embedding), params, embedding.tile)
@@ -78,7 +86,8 @@ def output_matrix(
     """Φ(w_p, X_i) on the device: stored, or else computed again in every product."""
     if store:
         return _Rows(_all_output_rows(embedding, params, mesh))
-    return _KernelMatrix(shard(embedding, mesh), params, jnp.zeros(embedding.num_examples))
+    shape = jax.eval_shape(type(embedding).predict, embedding, params).shape
+    return _KernelMatrix(shard(embedding, mesh), params, jnp.zeros(shape))
 
 
 def host_outputs(embedding: Embedding, params: Params) -> np.ndarray:
@@ -124,9 +133,43 @@ def pooled_features(model: Network, embedding: Embedding, hidden: jax.Array) -> 
 def pooled_sum(
     model: Network, embedding: Embedding, hidden: jax.Array, weights: jax.Array
 ) -> jax.Array:
-    """``pooled_features(...).matvec(weights)`` for one vector, without storing the matrix."""
+    """Σ_p weight_p·H(u_p), for weights of one output or several, without storing the matrix."""
+    if weights.ndim > 1:
+        return embedding.weighted_sum(*with_output_weights(model, hidden, weights))
     masses = weights / float(output_weight_on_host(model, 1.0))
-    return embedding.weighted_sum(join(hidden.astype(jnp.float32), 1.0), masses)[:, 0]
+    return squeeze_outputs(embedding.weighted_sum(join(hidden.astype(jnp.float32), 1.0), masses))
+
+
+def for_outputs(features: FeatureMatrix, num_outputs: int) -> FeatureMatrix:
+    """The matrix of a neuron whose outputs all share these features, each with its own weight."""
+    return features if num_outputs == 1 else SharedFeatures(features, num_outputs)
+
+
+@pytree
+class SharedFeatures(FeatureMatrix):
+    """H ⊗ I. Values at the points have two last axes: the point, and the output."""
+
+    shared: FeatureMatrix
+    num_outputs: int = static()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.shared.shape[0] * self.num_outputs, self.shared.shape[1]
+
+    def matvec(self, weights: Any) -> Any:
+        return self._each(self.shared.matvec, weights).reshape(*weights.shape[:-2], -1)
+
+    def rmatvec(self, coefficients: Any) -> Any:
+        columns = coefficients.reshape(*coefficients.shape[:-1], -1, self.num_outputs)
+        return self._each(self.shared.rmatvec, columns)
+
+    def squares(self, weights: Any) -> Any:
+        sums = [self.shared.squares(column) for column in weights.T]
+        return namespace(sums).stack(sums, axis=1).ravel()
+
+    def _each(self, product: Callable[[Any], Any], columns: Any) -> Any:
+        rows = columns.mT
+        return product(rows.reshape(-1, rows.shape[-1])).reshape(*rows.shape[:-1], -1).mT
 
 
 class HostMatrix(FeatureMatrix):

@@ -19,10 +19,10 @@ from mfgnn.arrays import matmul, pytree, static
 from mfgnn.embedding.base import Embedding, Masses, Outputs, PerExample, Slope, masked
 from mfgnn.embedding.factors import embed_nodes, merge_nodes, readout_weights
 from mfgnn.embedding.feature_map import FeatureMap
-from mfgnn.embedding.neurons import JraphBatch, padded_batch
+from mfgnn.embedding.neurons import JraphBatch, padded_batch, with_spare_row
 from mfgnn.embedding.tiles import tile_sizes
+from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.batches import offsets
-from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.model.networks import Network
 from mfgnn.model.neuron import Model, Params, count_particles
 
@@ -67,7 +67,7 @@ class Windows(Embedding):
         return dataclasses.replace(self, first=first, sizes=sizes, count=count)
 
     def outputs(self, params: Params) -> Outputs:
-        return self._map(lambda window: window.outputs(params), params, count_particles(params))
+        return self._map(lambda window: window.outputs(params), params)
 
     def weighted_sum(self, params: Params, masses: Masses) -> PerExample:
         return self._map(lambda window: window.weighted_sum(params, masses), params)
@@ -84,14 +84,13 @@ class Windows(Embedding):
 
         return self._fold(add, jax.tree.map(jnp.zeros_like, params), params)
 
-    def _map(
-        self, function: Callable[[Embedding], jax.Array], params: Params, *trailing: int
-    ) -> jax.Array:
+    def _map(self, function: Callable[[Embedding], jax.Array], params: Params) -> jax.Array:
         def put(table: jax.Array, window: Embedding, examples: jax.Array, mask: jax.Array) -> Any:
             rows = jnp.where(mask, examples, self.num_examples)
             return table.at[rows].set(function(window).astype(table.dtype), mode="drop")
 
-        shape = (self.num_examples, self.rows.num_outputs(params), *trailing)
+        one = self.rows.window(self.first[:1], self.sizes[:1], self.largest)
+        shape = (self.num_examples, *jax.eval_shape(function, one).shape[1:])
         return self._fold(put, jnp.zeros(shape, jax.tree.leaves(params)[0].dtype), params)
 
     def _fold(self, visit: Callable[..., Any], initial: Any, params: Params) -> Any:
@@ -123,7 +122,7 @@ class Windows(Embedding):
         return min(math.ceil(capacity[0] / self.small), self.num_examples), capacity
 
 
-def windows(model: Model, data: GraphDataset) -> Windows:
+def windows(model: Model, data: Dataset) -> Windows:
     """The kernel for minibatches of a data set."""
     rows, sizes = (
         _node_rows(model, data) if isinstance(model, Network) else _graph_rows(model, data)
@@ -175,9 +174,6 @@ class _NodeRows:
     def length(self) -> int:
         return self.weights.shape[-1]
 
-    def num_outputs(self, params: Params) -> int:
-        return params.shape[-1] - self.types.shape[-1]
-
     def window(self, first: jax.Array, sizes: jax.Array, capacity: tuple[int, ...]) -> Embedding:
         member, rows = _concatenate_runs(first[:, 0], sizes[:, 0], capacity[0])
         pooling: Any = _RowPooling(member.astype(self.weights.dtype), _take(self.weights, rows))
@@ -211,11 +207,9 @@ class _GraphRows:
 
     nodes: Float[Array, "nodes features"]
     ends: Int[Array, "edges 2"]
+    edges: dict[str, jax.Array] | None
     model: Model = static()
     length: ClassVar[int] = 1
-
-    def num_outputs(self, params: Params) -> int:
-        return 1
 
     def window(self, first: jax.Array, sizes: jax.Array, capacity: tuple[int, ...]) -> Embedding:
         n_node, n_edge = sizes.T
@@ -224,12 +218,15 @@ class _GraphRows:
         has_edge, edges = _concatenate_runs(first[:, 1], n_edge, capacity[1])
         features = jnp.where(has_node.any(axis=0)[:, None], _take(self.nodes, nodes), 0)
         ends = _take(self.ends, edges).T + _of_owner(has_edge, jnp.cumsum(n_node) - n_node)
-        return JraphBatch(padded_batch(features, ends, n_node, n_edge), self.model)
+        # The last row is zero.
+        rows = jnp.where(has_edge.any(axis=0), edges, len(self.ends) - 1)
+        values = jax.tree.map(lambda each: _take(each, rows), self.edges)
+        return JraphBatch(padded_batch(features, ends, n_node, n_edge, values), self.model)
 
 
-def _node_rows(model: Network, data: GraphDataset) -> tuple[Any, np.ndarray]:
+def _node_rows(model: Network, data: Dataset) -> tuple[Any, np.ndarray]:
     nodes: Any = embed_nodes(model, data)
-    sizes = data.graphs.n_node
+    sizes = data.example_sizes
     merged, weights = merge_nodes(model, nodes, sizes), readout_weights(model, sizes)
     if (pooling := merged.pooling).nnz < (1 - _MIN_SAVING) * len(nodes):
         nodes, weights, sizes = merged.types[pooling.indices], pooling.data, np.diff(pooling.indptr)
@@ -244,13 +241,13 @@ def _node_rows(model: Network, data: GraphDataset) -> tuple[Any, np.ndarray]:
     return _NodeRows(nodes, in_rows, model), -(-sizes[:, None] // length)
 
 
-def _graph_rows(model: Model, data: GraphDataset) -> tuple[Any, np.ndarray]:
+def _graph_rows(model: Model, data: Dataset) -> tuple[Any, np.ndarray]:
     graphs = data.graphs
     ends: Any = np.column_stack([graphs.senders, graphs.receivers])
     ends = ends - np.repeat(offsets(graphs.n_node), graphs.n_edge)[:, None]
-    # One spare row, since nothing can be gathered from a data set without edges.
-    ends = np.pad(ends, ((0, 1), (0, 0))).astype(np.int32)
-    rows = _GraphRows(graphs.nodes.astype(np.float32), ends, model)
+    # The spare row serves the padding edges, and a data set without edges.
+    ends, edges = jax.tree.map(with_spare_row, (ends.astype(np.int32), graphs.edges))
+    rows = _GraphRows(graphs.nodes.astype(np.float32), ends, edges, model)
     return rows, np.column_stack([graphs.n_node, graphs.n_edge])
 
 

@@ -5,12 +5,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jraph
+import numpy as np
+import scipy.sparse
 
 from mfgnn.arrays import matmul, matmul_precision, namespace, pytree, static
-from mfgnn.embedding.base import Embedding, Masses, Outputs, PerExample
+from mfgnn.embedding.base import Embedding, Masses, Outputs, PerExample, expand_outputs
 from mfgnn.embedding.tiles import map_tiles, sum_tiles
 from mfgnn.errors import InputError
+from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.model.neuron import Model, Params
+
+_MAX_DENSE_ENTRIES = 2**29
 
 
 @pytree
@@ -19,10 +24,14 @@ class JraphBatch(Embedding):
 
     graphs: jraph.GraphsTuple
     model: Model = static()
+    selected: jax.Array | None = None
+    """For a node task, the nodes that are the examples."""
 
     @property
     def num_examples(self) -> int:
-        return self.graphs.n_node.shape[-1] - 1
+        return (
+            self.graphs.n_node.shape[-1] - 1 if self.selected is None else self.selected.shape[-1]
+        )
 
     @property
     def cost(self) -> int:
@@ -48,15 +57,45 @@ class JraphBatch(Embedding):
     def _neuron(self, particle: Params) -> PerExample:
         with jax.default_matmul_precision(matmul_precision()):
             values = self.model.apply(particle, self.graphs)
-        if values.shape != self.graphs.n_node.shape:
+        rows, size = (
+            ("graph", len(self.graphs.n_node))
+            if self.selected is None
+            else ("node", len(self.graphs.nodes))
+        )
+        if values.shape[:1] != (size,) or values.ndim > 2:
             raise InputError(
-                "A neuron's apply must return one number for each graph of the batch: shape "
-                f"{self.graphs.n_node.shape}, not {values.shape}."
+                f"A neuron's apply must return one number for each {rows} of the batch: shape "
+                f"({size},), or ({size}, outputs) for several, not {values.shape}."
             )
-        return jnp.where(jraph.get_graph_padding_mask(self.graphs), values, 0)[:-1, None]
+        values = expand_outputs(values)
+        if self.selected is not None:
+            return values[self.selected]
+        return jnp.where(jraph.get_graph_padding_mask(self.graphs)[:, None], values, 0)[:-1]
 
 
-def padded_batch(nodes: Any, ends: Any, n_node: Any, n_edge: Any) -> jraph.GraphsTuple:
+def node_batch(model: Model, data: NodeDataset) -> JraphBatch:
+    """The whole graph of a node task, with dense features."""
+    graphs = data.graphs
+    if data.num_nodes * data.num_features > _MAX_DENSE_ENTRIES:
+        raise InputError(
+            f"A Neuron takes dense features, and {data.num_nodes:,} × {data.num_features:,} are "
+            f"over the limit of {4 * _MAX_DENSE_ENTRIES >> 30} GiB. Use GCN or MPGNN, or fewer "
+            "features."
+        )
+    nodes = graphs.nodes.toarray() if scipy.sparse.issparse(graphs.nodes) else graphs.nodes
+    nodes, ends, edges = jax.tree.map(
+        with_spare_row, (nodes, np.column_stack([graphs.senders, graphs.receivers]), graphs.edges)
+    )
+    batch = padded_batch(nodes, ends.T, graphs.n_node, graphs.n_edge, edges)
+    return JraphBatch(jax.tree.map(jnp.asarray, batch), model, jnp.asarray(data.indices, "int32"))
+
+
+def with_spare_row(values: np.ndarray) -> np.ndarray:
+    """The array with a last row of zeros."""
+    return np.concatenate([values, np.zeros((1, *values.shape[1:]), values.dtype)])
+
+
+def padded_batch(nodes: Any, ends: Any, n_node: Any, n_edge: Any, edges: Any) -> jraph.GraphsTuple:
     """A batch in the order of `jraph.pad_with_graphs`, in NumPy or JAX and with any leading axes.
 
     The real graphs come first, then one graph with all padding nodes and edges, then empty graphs.
@@ -66,6 +105,7 @@ def padded_batch(nodes: Any, ends: Any, n_node: Any, n_edge: Any) -> jraph.Graph
         ends: The senders and the receivers. Entries after those of the real edges are ignored.
         n_node: The sizes of the real graphs, none of which is empty, and then zeros.
         n_edge: Their numbers of edges.
+        edges: The weights and features of the real edges and then zeros, or None.
     """
     numpy = namespace(nodes, n_node)
     is_first_padding = numpy.arange(n_node.shape[-1] + 1) == (n_node > 0).sum(-1, keepdims=True)
@@ -79,7 +119,7 @@ def padded_batch(nodes: Any, ends: Any, n_node: Any, n_edge: Any) -> jraph.Graph
     senders, receivers = numpy.where(is_real, ends, num_nodes).astype("int32")
     return jraph.GraphsTuple(
         nodes=nodes,
-        edges=None,
+        edges=edges,
         senders=senders,
         receivers=receivers,
         globals=None,

@@ -18,13 +18,19 @@ class TileSizes(NamedTuple):
     """Nodes in one batch of whole graphs."""
     window_graphs: int
     """Graphs of typical size in one window of a minibatch, at most."""
+    part_nodes: int
+    """Nodes of a large graph that are predicted at once."""
 
 
 def tile_sizes() -> TileSizes:
     """Tiles that stay in the caches of a CPU, or few, large launches on an accelerator."""
     if jax.default_backend() == "cpu":
-        return TileSizes(tile=2**17, stored=2**21, batch_nodes=256, window_graphs=16)
-    return TileSizes(tile=2**26, stored=2**27, batch_nodes=2**14, window_graphs=128)
+        return TileSizes(
+            tile=2**17, stored=2**21, batch_nodes=256, window_graphs=16, part_nodes=2**10
+        )
+    return TileSizes(
+        tile=2**26, stored=2**27, batch_nodes=2**14, window_graphs=128, part_nodes=2**15
+    )
 
 
 def particles_per_tile(size: int, *, minimum: int = 8) -> int:

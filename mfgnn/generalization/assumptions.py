@@ -13,7 +13,7 @@ import numpy as np
 
 from mfgnn.arguments import count
 from mfgnn.errors import InputError
-from mfgnn.generalization.constants import FITTED_FEATURES, Constants
+from mfgnn.generalization.constants import FITTED_FEATURES, GRAPHS, Constants
 from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem
 from mfgnn.model.networks import Network, activation_of
@@ -66,6 +66,11 @@ class Bound:
         return "in expectation" if self.delta is None else f"with probability {1 - self.delta:.12g}"
 
     @property
+    def population(self) -> str:
+        """What the sample is assumed to be drawn from: graphs, or the nodes of one graph."""
+        return self.constants.population
+
+    @property
     def failed(self) -> tuple[str, ...]:
         """Those of the paper's five assumptions that fail; not every bound needs them all."""
         return self.constants.failed
@@ -86,6 +91,7 @@ class Bound:
         features = [name for name in self.from_sample if name in FITTED_FEATURES]
         limits = [name for name in self.from_sample if name not in features]
         notes = {
+            "Population": [self.population] * (self.population != GRAPHS),
             "Assumptions that fail": self.failed,
             "Assumes that the population stays within these limits of the data": limits,
             "Assumes that these features were not fitted to the training sample": features,

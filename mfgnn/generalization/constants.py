@@ -14,16 +14,24 @@ import numpy as np
 from mfgnn.arguments import choose, overridden
 from mfgnn.embedding.matrices import host_outputs
 from mfgnn.errors import InputError
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs import batches
+from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.measure.problem import Problem, check_problem
 from mfgnn.model.activations import BuiltInActivation
-from mfgnn.model.filters import Filter, NormLimit, filter_matrix, row_sum_limit
-from mfgnn.model.losses import Loss, LossLimits, closed_form_limits
+from mfgnn.model.filters import Degrees, Filter, NormLimit, filter_matrix, row_sum_limit
+from mfgnn.model.losses import Loss, LossLimits
 from mfgnn.model.networks import GCN, MPGNN, Network, activation_of, filter_of, split
-from mfgnn.model.neuron import Model, Neuron, Params, particle_template
+from mfgnn.model.neuron import Model, Neuron, Params, template_for
+from mfgnn.model.vector_losses import VectorLoss, limits_of, lines_of_predictions
 
 FORMS = ("pooled", "filter_norm", "degree_ratio")
 FITTED_FEATURES = ("feature_scaling", "degree_features", "node_labels")
+GRAPHS = "graphs, drawn independently from one distribution"
+NODES = (
+    "the nodes of this one graph, drawn uniformly with replacement. A class-balanced split is not "
+    "such a sample, and nothing follows for another graph"
+)
 
 _NUM_PRIOR_DRAWS = 32
 # A neuron may exceed its stated bound by this factor through rounding.
@@ -39,21 +47,24 @@ class Constants:
 
     Attributes:
         loss_bound: M_ℓ, the supremum of ℓ over |f| ≤ M.
-        slope_bound: M_ℓ', the supremum of |∂ℓ/∂f| there.
+        slope_bound: M_ℓ', the supremum of |∂ℓ/∂f| there, summed over the outputs.
         convex: Whether ℓ is convex in f there.
         neuron_bound: M_φ, a limit on one neuron's output for each node, on average over a graph.
-        output_bound: M, a limit on |Φ|: M_φ for the mean readout, and for the sum N_max·M_φ with
-            the intercept counted once.
+        output_bound: M, a limit on each output |Φ|: M_φ for the mean readout, and for the sum
+            N_max·M_φ with the intercept counted once.
         feature_norm: B_f, the largest Euclidean norm of a node's features.
         filter_norm: G_max, the largest absolute row sum of the filter; None for a `Neuron`.
-        min_degree: d̃_min, the smallest degree plus one.
+        min_degree: d̃_min, the smallest degree plus one. A degree adds up the edges' weights.
         max_degree: d̃_max, the largest degree plus one.
-        largest_graph: N_max, the most nodes in one graph.
+        largest_graph: N_max, the most nodes in one graph; 1 for a node task.
         form: How the filter entered M_φ; see `constants`.
         from_sample: The limits and features that were taken from the problem's graphs. A bound
             has them as hypotheses; see `Bound.from_sample`.
         unverified: ``"loss"`` if its constants were estimated on a grid, and ``"model"`` for a
             subclass that changes the neuron. A bound that uses them is not proved.
+        num_outputs: C.
+        euclidean_slope_bound: For C > 1, the supremum of the Euclidean norm of ∂ℓ/∂f.
+        population: What the sample is assumed to be drawn from, in words.
     """
 
     loss_bound: float
@@ -63,17 +74,31 @@ class Constants:
     output_bound: float
     feature_norm: float
     filter_norm: float | None
-    min_degree: int
-    max_degree: int
+    min_degree: float
+    max_degree: float
     largest_graph: int
     form: str
     from_sample: tuple[str, ...]
     unverified: tuple[str, ...] = ()
+    num_outputs: int = 1
+    euclidean_slope_bound: float | None = None
+    population: str = GRAPHS
 
     @property
     def lipschitz(self) -> float:
         """κ = M·M_ℓ': how far the loss can move for each unit of ‖m − m'‖₁."""
         return self.output_bound * self.slope_bound
+
+    @property
+    def contraction(self) -> float:
+        """κ_R, which takes κ's place in the Rademacher complexity. For one output it is κ.
+
+        For C outputs, the vector contraction inequality gives √(2C)·M·sup ‖∂ℓ/∂f‖₂.
+        """
+        if self.num_outputs == 1:
+            return self.lipschitz
+        slope = self.euclidean_slope_bound or self.slope_bound
+        return math.sqrt(2 * self.num_outputs) * self.output_bound * slope
 
     @property
     def degree_ratio(self) -> float:
@@ -124,7 +149,8 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
         problem: The model, prior, loss and graphs.
         form: What stands for g. ``"filter_norm"`` uses G_max and ``"degree_ratio"`` its limit from
             the degrees, √(d̃_max/d̃_min) for ``"sym"``: these are the paper's forms. ``"pooled"``
-            averages over the nodes first, which removes the degrees for a normalised filter.
+            averages over the nodes first, which removes the degrees for a normalised filter. A
+            node task has no such average, and takes G_max for it.
 
     Returns:
         The constants. One that has no finite limit is infinite.
@@ -136,16 +162,17 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
     check_problem(problem)
     form = choose("form", form, FORMS)
     model, data = problem.model, problem.data
-    feature_norm, largest_graph = _feature_norm(data), int(data.graphs.n_node.max())
-    min_degree, max_degree = _degree_range(data)
+    feature_norm, largest_graph = _feature_norm(data), int(data.example_sizes.max())
+    degrees, is_node_task = _degree_range(data), isinstance(data, NodeDataset)
     filter_norm, from_sample = None, []
     output_limit: Callable[[int], float] = model.output_limit
 
     if isinstance(model, GCN | MPGNN):
         filter_norm = _filter_norm(data, filter_of(model))
         if problem.prior.walls is not None:
-            row_sum, depends_on = _row_sum_limit(data, filter_of(model), form)
-            output_limit = _output_limit_in_box(model, data, problem.prior.walls, row_sum, form)
+            per_node = "filter_norm" if is_node_task and form == "pooled" else form
+            row_sum, depends_on = _row_sum_limit(data, filter_of(model), per_node)
+            output_limit = _output_limit_in_box(problem, model, row_sum, form)
             from_sample += ["feature_norm", *depends_on]
     elif form != "pooled":
         raise InputError(f"The form {form!r} needs a GCN or an MPGNN, not {model!r}.")
@@ -158,8 +185,13 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
     if is_stated and output_bound < math.inf and _exceeds(problem, output_bound):
         neuron_bound = output_bound = math.inf
 
-    closed_form = closed_form_limits(problem.loss, data.labels, output_bound)
-    limits = closed_form or _loss_limits_on_grid(problem.loss, data.labels, output_bound)
+    arguments = problem.loss, data.labels, problem.num_outputs, output_bound
+    closed_form = limits_of(*arguments)
+    on_grid = functools.partial(_estimated_limits, num_outputs=arguments[2], radius=output_bound)
+    limits = closed_form or limits_of(*arguments, on_grid)
+    assert limits is not None
+    # A node task's graph is its whole population, so its limits hold by inspection.
+    from_sample = [] if is_node_task else from_sample
     if limits.depends_on_labels:
         from_sample.append("labels")
     # The bound that a user states for a Neuron or an Activation is a hypothesis of the theorems.
@@ -172,12 +204,15 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
         output_bound=output_bound,
         feature_norm=feature_norm,
         filter_norm=filter_norm,
-        min_degree=min_degree,
-        max_degree=max_degree,
+        min_degree=degrees.smallest,
+        max_degree=degrees.largest,
         largest_graph=largest_graph,
         form=form,
         from_sample=(*from_sample, *fitted_features(problem)),
         unverified=tuple(name for name, holds in verified.items() if not holds),
+        num_outputs=problem.num_outputs,
+        euclidean_slope_bound=limits.euclidean_slope,
+        population=NODES if is_node_task else GRAPHS,
     )
 
 
@@ -186,6 +221,8 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
 
 def fitted_features(problem: Problem) -> tuple[str, ...]:
     """The node features that were fitted to graphs. The proofs take them as fixed."""
+    if isinstance(problem.data, NodeDataset):
+        return ()
     schema = problem.schema
     # A built-in network ignores a column that is zero, but a box prior's M counts the columns.
     counts_columns = problem.prior.walls is not None or not _has_built_in_neuron(problem.model)
@@ -195,10 +232,10 @@ def fitted_features(problem: Problem) -> tuple[str, ...]:
 
 def _cached_per_dataset(function: Callable[..., Any]) -> Callable[..., Any]:
     """Caches each result for as long as the data set, which is the first argument, lives."""
-    cache: weakref.WeakKeyDictionary[GraphDataset, dict] = weakref.WeakKeyDictionary()
+    cache: weakref.WeakKeyDictionary[Dataset, dict] = weakref.WeakKeyDictionary()
 
     @functools.wraps(function)
-    def cached(data: GraphDataset, *options: Any) -> Any:
+    def cached(data: Dataset, *options: Any) -> Any:
         if options not in (results := cache.setdefault(data, {})):
             results[options] = function(data, *options)
         return results[options]
@@ -207,30 +244,33 @@ def _cached_per_dataset(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_cached_per_dataset
-def _feature_norm(data: GraphDataset) -> float:
-    return float(np.linalg.norm(np.asarray(data.graphs.nodes, np.float64), axis=1).max())
+def _feature_norm(data: Dataset) -> float:
+    features = data.graphs.nodes.astype(np.float64)
+    return math.sqrt((features * features).sum(axis=1).max())
 
 
 @_cached_per_dataset
-def _degree_range(data: GraphDataset) -> tuple[int, int]:
-    degrees = np.bincount(data.graphs.receivers, minlength=data.num_nodes) + 1
-    return int(degrees.min()), int(degrees.max())
+def _degree_range(data: Dataset) -> Degrees:
+    degrees = batches.degrees(data.graphs)
+    if batches.edge_weights(data.graphs) is None:
+        return Degrees(int(degrees.min()) + 1, int(degrees.max()) + 1, max(degrees.min(), 1))
+    return Degrees(float(degrees.min()) + 1, float(degrees.max()) + 1, degrees[degrees > 0].min())
 
 
 @_cached_per_dataset
-def _filter_norm(data: GraphDataset, graph_filter: Filter) -> float:
+def _filter_norm(data: Dataset, graph_filter: Filter) -> float:
     return float(abs(filter_matrix(graph_filter, data.graphs)).sum(axis=1).max())
 
 
 @_cached_per_dataset
-def frobenius_norm(data: GraphDataset, graph_filter: Filter) -> float:
+def frobenius_norm(data: Dataset, graph_filter: Filter) -> float:
     """The largest Frobenius norm of one graph's filter."""
     squares = filter_matrix(graph_filter, data.graphs).power(2).sum(axis=1)
     owners = np.repeat(np.arange(len(data)), data.graphs.n_node)
     return math.sqrt(np.bincount(owners, squares).max())
 
 
-def _row_sum_limit(data: GraphDataset, graph_filter: Filter, form: str) -> NormLimit:
+def _row_sum_limit(data: Dataset, graph_filter: Filter, form: str) -> NormLimit:
     """The limit g on the filter's absolute row sums that this form uses.
 
     Where the degrees give none, as for a user's filter, it is the largest row sum in the data.
@@ -251,13 +291,14 @@ def _has_built_in_neuron(model: Model) -> bool:
 
 
 def _output_limit_in_box(
-    model: Network, data: GraphDataset, walls: tuple[Any, Any], row_sum: float, form: str
+    problem: Problem, model: Network, row_sum: float, form: str
 ) -> Callable[[int], float]:
     """`Network.output_limit` between the walls, through the limit on |u·z| in `constants`."""
+    data, shape = problem.data, template_for(model, problem.schema).shape
     size = data.num_features + model.degree_bins
     feature_norm = math.hypot(_feature_norm(data), bool(model.degree_bins))
-    farther = np.maximum(*np.abs(np.asarray(walls, float)))
-    hidden, raw = split(np.broadcast_to(farther, model.dimension(data.num_features) + 1))
+    farther = np.maximum(*np.abs(np.asarray(problem.prior.walls, float)))
+    hidden, raw = split(np.broadcast_to(farther, shape), problem.num_outputs)
     norms = [row_sum**hop * feature_norm for hop in model.hops]
     if isinstance(model, MPGNN):
         norms = [feature_norm, *(min(math.sqrt(size), norm) for norm in norms)]
@@ -267,7 +308,7 @@ def _output_limit_in_box(
 
     activation = activation_of(model)
     with jax.enable_x64():
-        weight = model.output_scale * float(model.output_weight(jnp.asarray(raw[0])))
+        weight = model.output_scale * float(model.output_weight(jnp.asarray(raw.max())))
         at_zero, at_radius = map(float, activation.function(jnp.asarray([0.0, radius])))
     # Either limit is concave in |u·z|, so Jensen's inequality lets the pooled form use the mean.
     per_node = at_radius
@@ -285,8 +326,8 @@ def _exceeds(problem: Problem, bound: float) -> bool:
 
 
 def outputs_at_prior_draws(problem: Problem, scale: float = 1) -> tuple[Params, np.ndarray]:
-    """Fixed draws from the prior times ``scale``, and Φ at them as draws × graphs."""
-    shapes, tree = jax.tree.flatten(particle_template(problem.model, problem.schema.num_features))
+    """Fixed draws from the prior times ``scale``, and Φ at them as draws × (examples·outputs)."""
+    shapes, tree = jax.tree.flatten(template_for(problem.model, problem.schema))
     keys = jax.random.split(jax.random.key(0), len(shapes))
     leaves = (
         (scale * problem.prior.sample(key, (_NUM_PRIOR_DRAWS, *each.shape))).astype(each.dtype)
@@ -298,6 +339,24 @@ def outputs_at_prior_draws(problem: Problem, scale: float = 1) -> tuple[Params, 
 
 
 # A loss whose limits have no closed form.
+
+
+def _estimated_limits(
+    loss: Loss, labels: np.ndarray, num_outputs: int, radius: float
+) -> LossLimits:
+    if not isinstance(loss, VectorLoss):
+        return _loss_limits_on_grid(loss, labels, radius)
+    grid = np.linspace(-1, 1, _REFINED_POINTS) * (radius if math.isfinite(radius) else 10)
+    points, targets, directions = lines_of_predictions(labels.astype(float), num_outputs, grid)
+    with jax.enable_x64():
+        at = jnp.asarray(points), jnp.asarray(targets)
+        values, slopes = np.asarray(loss(*at)), np.asarray(loss.slope(*at))
+    along = (slopes * directions).sum(axis=-1)
+    convex = bool((np.diff(along) >= -1e-7 * np.abs(along).max()).all())
+    if not (math.isfinite(radius) and np.isfinite(values.sum() + slopes.sum())):
+        return LossLimits(math.inf, math.inf, convex)
+    norms = [float(np.linalg.norm(slopes, order, axis=-1).max()) for order in (1, 2)]
+    return LossLimits(float(values.max() - min(values.min(), 0)), norms[0], convex, True, norms[1])
 
 
 def _loss_limits_on_grid(loss: Loss, labels: np.ndarray, radius: float) -> LossLimits:

@@ -32,12 +32,12 @@ from mfgnn.generalization.training_sample import (
     require_finite,
     sample_mean,
 )
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.generators import Source
 from mfgnn.graphs.splits import numpy_rng
 from mfgnn.learners.base import Fit, Learner
 from mfgnn.measure.base import Measure
-from mfgnn.measure.problem import Problem
+from mfgnn.measure.problem import Problem, labelled_part
 
 __all__ = [
     "Comparison",
@@ -53,7 +53,7 @@ __all__ = [
 ]
 
 
-def holdout(problem: Problem, measure: Measure, test: GraphDataset) -> Estimate:
+def holdout(problem: Problem, measure: Measure, test: Dataset) -> Estimate:
     """Estimates the gap of one trained measure on a test set.
 
         gap = R(m, test) − R(m, train)
@@ -65,7 +65,7 @@ def holdout(problem: Problem, measure: Measure, test: GraphDataset) -> Estimate:
     Args:
         problem: The problem that was trained on.
         measure: The result of any training.
-        test: Independent graphs from the same population.
+        test: Independent examples from the same population. Those without a label are left out.
 
     Returns:
         The gap. Its ``terms`` are each test graph's loss minus the training risk, and
@@ -87,8 +87,8 @@ def holdout(problem: Problem, measure: Measure, test: GraphDataset) -> Estimate:
     """
     counts = integer_counts(problem)
     check_single_measure(problem, measure)
-    if not isinstance(test, GraphDataset) or len(test) < 2:
-        raise InputError(f"test must be a GraphDataset of at least 2 graphs, not {test!r}.")
+    if not isinstance(test := labelled_part(test), Dataset) or len(test) < 2:
+        raise InputError(f"test must be a data set of at least 2 labelled examples, not {test!r}.")
     predictions = require_finite(problem.predict(measure, test))
     tested = Estimate.from_terms(problem.loss(predictions, problem.labels_of(test)))
     trained = sample_mean(problem.loss(problem.predict(measure), problem.labels), counts, measure)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from mfgnn.arrays import namespace, take
+from mfgnn.embedding.base import expand_outputs, squeeze_outputs
 from mfgnn.embedding.skeleton import compress
 from mfgnn.errors import warn
 from mfgnn.estimate import Estimate
@@ -25,16 +26,20 @@ from mfgnn.generalization.training_sample import (
     require_finite,
     sample_mean,
 )
+from mfgnn.gibbs.sampled_measure import SampledMeasure, thinned
 from mfgnn.graphs.generators import Source
 from mfgnn.learners.base import Fit, Learner
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.covariance import Covariance
 from mfgnn.measure.problem import Problem
+from mfgnn.model import blocks
 from mfgnn.model.losses import Loss
 
 # The ranks to try for the covariance. There are few, because each one is a compilation.
 _RANKS, _RANK_TOLERANCE = (64, 256, 1024), 2e-3
+# One more for a single fit of several outputs, each of which takes its own share of the rank.
+_LARGEST_RANK = 4096
 # Particles used for the covariance. They add about 0.5% of noise to one fit's gap, and 1% to that
 # of a replicate, where it averages out.
 _FIT_PARTICLES, _REPLICATE_PARTICLES = 2**14, 2**12
@@ -59,7 +64,8 @@ class LinearResponse(Estimate):
         unconverged: 1 if the ``status`` of the measure is a failure, and else 0.
         shares: Each graph's part of ``value``; they add up to it.
         shifts: How far a graph's prediction would move if one copy of it were left out.
-        leverages: d_i·H_ii, between 0 and 1: how much of its own prediction a graph decides.
+        leverages: d_i·H_ii, between 0 and 1: how much of its own prediction a graph decides. For
+            several outputs it is the trace of that block, and adds up over them.
         warning: Why the approximation is poor here, or None.
         predictions: Each graph's prediction if one copy of it were left out.
         risk: The mean loss of those predictions, which is the training risk plus ``value``.
@@ -83,6 +89,8 @@ def linear_response(problem: Problem, measure: Measure) -> LinearResponse:
 
         δ_i = (H_ii·g_i − (H g)_i/n) / (1 − d_i·H_ii),
         gap = (1/n) Σ_i [ℓ(f_i + δ_i, y_i) − ℓ(f_i, y_i)].
+
+    With several outputs, g_i and δ_i are vectors, and d_i and H_ii are blocks.
 
     This estimates the expected gap over samples of this size. The standard error, from the spread
     of the terms, covers the draw of the sample. It covers neither the error of the approximation
@@ -123,7 +131,7 @@ def linear_response(problem: Problem, measure: Measure) -> LinearResponse:
     # Without a mesh, as in `simulate`, so that the compilations of a run are reused.
     with jax.set_mesh(None):
         predictions, covariance = _moments(problem, measure)
-        for rank in _RANKS:
+        for rank in _RANKS + (_LARGEST_RANK,) * (problem.num_outputs > 1):
             response = _leave_one_out(problem, predictions, covariance, rank)
             if not _needs_higher_rank(response, rank):
                 break
@@ -135,7 +143,11 @@ def linear_response(problem: Problem, measure: Measure) -> LinearResponse:
     risk = np.average(
         np.asarray(problem.loss(predictions, labels)) + response.terms, weights=counts
     )
-    accuracy = float(np.average(problem.loss.predicted_label(left_out) == labels, weights=counts))
+    accuracy = None
+    if problem.schema.classes is not None:
+        accuracy = float(
+            np.average(problem.loss.predicted_label(left_out) == labels, weights=counts)
+        )
     return LinearResponse(
         **vars(sample_mean(response.terms, counts, measure)) | {"terms": response.terms},
         shares=response.terms * counts / counts.sum(),
@@ -144,7 +156,7 @@ def linear_response(problem: Problem, measure: Measure) -> LinearResponse:
         warning=warning,
         predictions=left_out,
         risk=float(risk),
-        accuracy=None if problem.schema.classes is None else accuracy,
+        accuracy=accuracy,
     )
 
 
@@ -201,7 +213,9 @@ class Response(NamedTuple):
     shifts: Any
     """δ_i."""
     leverages: Any
-    """d_i·H_ii."""
+    """tr d_i·H_ii."""
+    mean_leverages: Any
+    """The mean of the eigenvalues of d_i·H_ii, weighted by themselves."""
     divergences: Any
     """(α/n)·|g_i·δ_i|: the symmetrised KL between the measures with and without the graph."""
     truncation_error: Any
@@ -248,6 +262,8 @@ def _moments(problem: Problem, measure: Measure) -> tuple[np.ndarray, Covariance
         on_host = cloud = jax.tree.map(require_finite, measure)
         work = _OUTPUT_COST * min(cloud.num_particles, _FIT_PARTICLES)
         embedding = compress(embedding, cloud.params, _SKELETON_TOLERANCE, num_evaluations=work)
+    elif isinstance(measure, SampledMeasure) and problem.num_outputs > 1:
+        on_host = thinned(measure, _FIT_PARTICLES)
     predictions = require_finite(problem.predict(measure))
     return predictions, _thinned(on_host, _FIT_PARTICLES).covariance(embedding)
 
@@ -270,36 +286,49 @@ def _leave_one_out(
     size, present = counts.sum(), counts > 0
     scale = problem.alpha / size
     slopes, curvatures = map(numpy.asarray, _derivatives(loss, predictions, labels))
-    factor, residual = _nystrom(covariance, counts, rank)
-    factor, residual = numpy.sqrt(scale) * factor, scale * residual
-    damping = 1 / (1 + residual * counts * curvatures)
-    left, right = _woodbury_factors(factor, counts * curvatures * damping)
+    factor, residual = _nystrom(covariance, numpy.repeat(counts, slopes.shape[1]), rank)
+    factor = numpy.sqrt(scale) * factor.reshape(*slopes.shape, -1)
+    residual = scale * residual.reshape(*slopes.shape, 1)
+    weights = counts[:, None, None] * curvatures
+    damping = blocks.inverse(blocks.identity_like(weights) + residual * weights)
+    factors = _woodbury_factors(factor, blocks.compose(weights, damping))
+    left, right = (blocks.compose(damping, each) for each in factors)
 
-    damped_slopes = counts * slopes * damping
-    h_diagonal = damping * (residual + damping * numpy.sum(left * right, axis=1))
-    h_slopes = residual * damped_slopes + damping * (left @ (damped_slopes @ right))
-    h_diagonal, h_slopes = (numpy.where(present, each, 0) for each in (h_diagonal, h_slopes))
-    shifts, leverages = leave_one_out_shifts(h_diagonal, h_slopes, slopes, curvatures, size)
+    own, counted = damping * residual.mT, (counts[:, None] * slopes).ravel()
+    h_diagonal = numpy.where(present[:, None, None], own + blocks.compose(left, right.mT), 0)
+    through_others = left @ (counted @ right.reshape(len(counted), -1))
+    h_slopes = blocks.multiply(own, counted).reshape(slopes.shape) + through_others
+    h_slopes = numpy.where(present[:, None], h_slopes, 0)
+    shifts, influence = leave_one_out_shifts(h_diagonal, h_slopes, slopes, curvatures, size)
+    divergences, shifts = scale * numpy.abs((slopes * shifts).sum(axis=1)), squeeze_outputs(shifts)
     terms = numpy.asarray(loss_change(loss, predictions, shifts, labels), float)
+    leverages = blocks.traces(influence)
+    typical = blocks.traces(blocks.compose(influence, influence)) / (numpy.abs(leverages) + 1e-30)
 
     # The diagonal residual is exact to first order, so the error is of the order of its square.
-    omitted = numpy.sum(counts * numpy.abs(curvatures) * residual)
+    omitted = blocks.traces(numpy.abs(weights) * residual).sum()
     total = numpy.maximum(numpy.sum(counts * numpy.abs(leverages)), 1e-30)
     truncation_error = numpy.minimum(omitted, omitted**2) / total
-    return Response(terms, shifts, leverages, scale * numpy.abs(slopes * shifts), truncation_error)
+    return Response(terms, shifts, leverages, typical, divergences, truncation_error)
 
 
 def leave_one_out_shifts(
     h_diagonal: Any, h_slopes: Any, slopes: Any, curvatures: Any, size: Any
 ) -> tuple[Any, Any]:
-    """δ_i of `linear_response` and the leverages, from H_ii, H·g, g, d and n."""
-    leverages = curvatures * h_diagonal
-    return (h_diagonal * slopes - h_slopes / size) / (1 - leverages), leverages
+    """δ_i of `linear_response` and the blocks H_ii·d_i, from H_ii, H·g, g, d and n.
+
+    The vectors are examples × outputs, also for one output.
+    """
+    influence = blocks.compose(h_diagonal, curvatures)
+    pushes = blocks.multiply(h_diagonal, slopes.ravel()) - h_slopes.ravel() / size
+    shifts = blocks.multiply(blocks.inverse(blocks.identity_like(influence) - influence), pushes)
+    return shifts.reshape(slopes.shape), influence
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _derivatives(loss: Loss, predictions: Any, labels: Any) -> tuple[jax.Array, jax.Array]:
-    return loss.slope(predictions, labels), loss.curvature(predictions, labels)
+    slopes, curvatures = loss.slope(predictions, labels), loss.curvature(predictions, labels)
+    return expand_outputs(slopes), blocks.as_blocks(curvatures)
 
 
 def _nystrom(covariance: Covariance, weights: Any, rank: int) -> tuple[Any, Any]:
@@ -331,21 +360,26 @@ def _nystrom(covariance: Covariance, weights: Any, rank: int) -> tuple[Any, Any]
 
 
 def _woodbury_factors(factor: Any, weights: Any) -> tuple[Any, Any]:
-    """Two matrices with left·rightᵀ = U (I + Uᵀ diag(weights) U)⁻¹ Uᵀ.
+    """Two arrays like U with left·rightᵀ = U (I + Uᵀ W U)⁻¹ Uᵀ, for the blocks W.
 
-    A QR factorisation avoids squaring the condition number. The correction is the identity unless
-    a loss that is not convex makes some weights negative.
+    U is examples × outputs × rank. A QR factorisation avoids squaring the condition number. The
+    correction is the identity unless a loss that is not convex gives W negative eigenvalues.
     """
-    numpy = namespace(factor)
-    identity = numpy.eye(factor.shape[1], dtype=factor.dtype)
-    stacked = numpy.concatenate([numpy.sqrt(numpy.abs(weights))[:, None] * factor, identity])
-    whitened = factor @ numpy.linalg.inv(numpy.linalg.qr(stacked, mode="r"))
-    correction = identity + 2 * (whitened.T * numpy.minimum(weights, 0)) @ whitened
-    return whitened, whitened @ numpy.linalg.inv(correction)
+    numpy, rank = namespace(factor), factor.shape[-1]
+    identity = numpy.eye(rank, dtype=factor.dtype)
+    roots = blocks.map_eigenvalues(lambda values: abs(values) ** 0.5, weights)
+    stacked = numpy.concatenate([blocks.compose(roots, factor).reshape(-1, rank), identity])
+    whitened = factor.reshape(-1, rank) @ numpy.linalg.inv(numpy.linalg.qr(stacked, mode="r"))
+    negative = blocks.map_eigenvalues(lambda values: values.clip(None, 0), weights)
+    left = whitened.reshape(factor.shape)
+    if numpy is np and negative.min() >= -1e-6 * abs(weights).max():
+        return left, left
+    correction = identity + 2 * whitened.T @ blocks.compose(negative, left).reshape(-1, rank)
+    return left, (whitened @ numpy.linalg.inv(correction)).reshape(factor.shape)
 
 
 def _needs_higher_rank(response: Response, rank: int) -> bool:
-    return rank < len(response.terms) and bool(response.truncation_error > _RANK_TOLERANCE)
+    return rank < response.shifts.size and bool(response.truncation_error > _RANK_TOLERANCE)
 
 
 def _why_inaccurate(response: Response, counts: np.ndarray) -> str | None:
@@ -354,7 +388,7 @@ def _why_inaccurate(response: Response, counts: np.ndarray) -> str | None:
         return f"its relative error is of order 1/n, and n is {counts.sum():.0f}"
     sizes = np.abs(counts * response.terms)
     shares = sizes / max(sizes.sum(), 1e-30)
-    if (leverage := shares @ np.abs(response.leverages)) > _MAX_LEVERAGE:
+    if (leverage := shares @ np.abs(response.mean_leverages)) > _MAX_LEVERAGE:
         return f"it is dominated by graphs of high leverage ({leverage:.2f} on average)"
     if (divergence := shares @ response.divergences) > _MAX_DIVERGENCE:
         return f"leaving out one graph moves the measure far (a KL of {divergence:.1f} on average)"

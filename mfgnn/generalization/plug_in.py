@@ -12,6 +12,7 @@ from mfgnn.generalization.assumptions import Bound, checked_delta, sample_size, 
 from mfgnn.generalization.constants import constants, fitted_features, frobenius_norm
 from mfgnn.generalization.rademacher import rademacher_formula
 from mfgnn.generalization.training_sample import check_single_measure, require_finite
+from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
 from mfgnn.model.filters import FILTERS
@@ -114,7 +115,8 @@ def authors_plug_in(
     in_expectation = problem.alpha * (pooled * first * outer_factor) ** 2 / size
     in_probability = math.nan
     if weight >= 0:
-        in_probability = rademacher_formula(pooled * second, loss_bound, problem.alpha, size, delta)
+        kappa = pooled * second
+        in_probability = rademacher_formula(kappa, loss_bound, problem.alpha, size, delta, kappa)
     return PlugIn(
         heuristic("functional derivative", in_expectation, first, None),
         heuristic("Rademacher", in_probability, second, delta),
@@ -123,6 +125,8 @@ def authors_plug_in(
 
 def _authors_model(problem: Problem) -> Network:
     model = problem.model
+    if isinstance(problem.data, NodeDataset):
+        raise InputError("The authors' formulas are for tasks on whole graphs, not on nodes.")
     if (
         isinstance(model, Network)
         and (type(model), model.filter) in _NETWORKS

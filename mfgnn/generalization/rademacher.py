@@ -27,6 +27,7 @@ from mfgnn.gibbs.quadrature import induced_measure
 from mfgnn.gibbs.sampled_measure import SampledMeasure
 from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem
+from mfgnn.model.blocks import as_blocks
 
 # K_0. It is not an option: the union bound is void if the levels are chosen after seeing the data.
 _FIRST_LEVEL = 1 / 16
@@ -49,6 +50,7 @@ def rademacher(
         gap ≤ 4κ·√(ακ/n) + 3M_ℓ·√(log(2/δ)/(2n)),    κ = M·M_ℓ'
 
     It assumes a bounded neuron, |Φ| ≤ M, and a loss with ℓ ≤ M_ℓ and |∂ℓ/∂f| ≤ M_ℓ' for |f| ≤ M.
+    For several outputs, the first κ is `Constants.contraction`.
 
     Args:
         problem: The model, prior, loss, α and graphs.
@@ -65,17 +67,19 @@ def rademacher(
     """
     delta = checked_delta(delta)
     known, size = constants(problem, form=form), sample_size(problem, n)
-    value = rademacher_formula(known.lipschitz, known.loss_bound, problem.alpha, size, delta)
+    value = rademacher_formula(
+        known.lipschitz, known.loss_bound, problem.alpha, size, delta, known.contraction
+    )
     bound = Bound(name="Rademacher", value=value, delta=delta, n=size, constants=known)
     violated = why_unbounded(problem, known), why_not_a_sample(problem, n)
     return assess(bound, violated=violated, approximate=[why_unverified(known)])
 
 
 def rademacher_formula(
-    lipschitz: float, loss_bound: float, alpha: float, n: float, delta: float
+    lipschitz: float, loss_bound: float, alpha: float, n: float, delta: float, contraction: float
 ) -> float:
-    """4κ·√(ακ/n) + 3M_ℓ·√(log(2/δ)/(2n))."""
-    complexity = 4 * lipschitz * math.sqrt(alpha * lipschitz / n)
+    """4κ_R·√(ακ/n) + 3M_ℓ·√(log(2/δ)/(2n))."""
+    complexity = 4 * contraction * math.sqrt(alpha * lipschitz / n)
     return complexity + 3 * loss_bound * math.sqrt(math.log(2 / delta) / (2 * n))
 
 
@@ -93,7 +97,7 @@ def rademacher_kl(
 
     Here K_j = 2^j/16 is the first of the levels j = 0, 1, … that is at least KL(m‖π). It holds for
     all measures at once, however they were trained. It assumes what `rademacher` does, and a prior
-    that was fixed before the sample was drawn.
+    that was fixed before the sample was drawn. For several outputs, κ is `Constants.contraction`.
 
     Args:
         problem: The model, prior, loss and graphs.
@@ -121,7 +125,7 @@ def rademacher_kl(
         kl, unsupported, approximate = _kl_to_prior(problem, measure, known.output_bound, size)
     if math.isfinite(kl):
         level = math.ceil(math.log2(max(kl / _FIRST_LEVEL, 1)))
-        complexity = 2 * known.lipschitz * math.sqrt(2 * _FIRST_LEVEL * 2**level / size)
+        complexity = 2 * known.contraction * math.sqrt(2 * _FIRST_LEVEL * 2**level / size)
         confidence = math.log((level + 1) * (level + 2) / delta)
         value = complexity + known.loss_bound * math.sqrt(confidence / (2 * size))
     name = "Rademacher with measured KL"
@@ -157,7 +161,8 @@ def _kl_to_prior(
         "The KL is that of the Gibbs measure that the cloud induces.",
         "" if induced.converged else induced.message,
     ]
-    distance = np.sqrt(problem.weights @ (problem.predict(measure) - induced.predictions) ** 2)
+    squares = (problem.predict(measure) - induced.predictions) ** 2
+    distance = np.sqrt(np.mean(problem.weights @ squares))
     far = (
         "The cloud is far from equilibrium, or has too few particles: its predictions differ by "
         f"{distance:.2g} rms from those of the Gibbs measure that it induces."
@@ -170,12 +175,13 @@ def _is_fixed_point(problem: Problem, measure: GibbsMeasure) -> bool:
     """Whether log(m/π) + log Z = −α·δR/δm(m, ·) at draws from the prior. It can only refute."""
     params, outputs = outputs_at_prior_draws(problem)
     predictions = np.asarray(problem.predict(measure), np.float32)
-    slopes = np.asarray(problem.loss.slope(predictions, problem.labels), np.float64)
-    curvatures = np.asarray(problem.loss.curvature(predictions, problem.labels), np.float64)
-    weights = problem.alpha * np.asarray(problem.weights, np.float64)
+    slopes = np.asarray(problem.loss.slope(predictions, problem.labels), np.float64).ravel()
+    curvatures = as_blocks(np.asarray(problem.loss.curvature(predictions, problem.labels), float))
+    curvatures = np.abs(curvatures).sum(axis=-1).ravel()
+    weights = problem.alpha * np.repeat(np.asarray(problem.weights, float), problem.num_outputs)
     log_prior = np.asarray(problem.prior.log_density(as_points(params))).sum(axis=1)
     exponent = measure.log_density(to_host(params)) + measure.log_normaliser - log_prior
     residual = exponent + outputs @ (weights * slopes)
-    sensitivity = np.abs(slopes) + np.abs(curvatures) * np.abs(predictions).max()
+    sensitivity = np.abs(slopes) + curvatures * np.abs(predictions).max()
     allowed = _RELATIVE_TOLERANCE * np.abs(outputs) @ (weights * sensitivity) + _ABSOLUTE_TOLERANCE
     return bool(np.linalg.norm(residual) <= np.linalg.norm(allowed))

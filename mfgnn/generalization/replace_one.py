@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mfgnn.embedding.base import expand_outputs
 from mfgnn.estimate import Estimate
 from mfgnn.generalization.refits import Batch, untuned
 from mfgnn.generalization.replicates import Replicates
@@ -17,6 +18,7 @@ from mfgnn.graphs.generators import Source
 from mfgnn.learners.base import Fit, Learner
 from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem
+from mfgnn.measure.target import risk_slopes
 
 
 class Origin(NamedTuple):
@@ -147,9 +149,9 @@ def compare_fits(
         return Pair(term, first.symmetrised_kl(second), first.kl(second))
 
     scale = -problem.alpha / problem.sample_size
-    natural_before = scale * problem.counts * loss.slope(before, labels)
-    natural_after = scale * counts * loss.slope(after, labels)
-    return Pair(term, jnp.sum((natural_after - natural_before) * shifts))
+    natural_before = scale * risk_slopes(loss, before, labels, problem.counts)
+    natural_after = scale * risk_slopes(loss, after, labels, counts)
+    return Pair(term, jnp.sum((natural_after - natural_before) * expand_outputs(shifts)))
 
 
 def mean_of_pairs(pairs: Sequence[Pair], unconverged: int, replicates: Replicates) -> ReplaceOne:

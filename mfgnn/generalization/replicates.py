@@ -16,12 +16,12 @@ from mfgnn.embedding.embed import embed, embed_stacked, stack
 from mfgnn.embedding.skeleton import compress, is_worth_compressing
 from mfgnn.errors import InputError
 from mfgnn.generalization.refits import Batch, Statistic, fit_once, refit, tuned
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.generators import Source
 from mfgnn.graphs.splits import numpy_rng
 from mfgnn.learners.base import Learner, compression, tunes_on_resamples
 from mfgnn.measure.cloud import ParticleCloud
-from mfgnn.measure.problem import Problem, check_problem, resample, without_examples
+from mfgnn.measure.problem import Problem, check_problem, labelled_part, resample, without_examples
 
 # Samples are rows of counts only over a data set of at most this many times their size.
 _MAX_POPULATION_RATIO = 64
@@ -51,14 +51,15 @@ class Replicates:
     ) -> None:
         check_problem(problem)
         if not callable(getattr(source, "sample", None)):
-            raise InputError(f"source must be a GraphDataset or a generator, not {source!r}.")
+            raise InputError(f"source must be a data set or a generator, not {source!r}.")
+        source = labelled_part(source) if isinstance(source, Dataset) else source
         self.n, self._source = count("n", n, least=2), source
         self._num_replicates = count("num_replicates", num_replicates, least=2)
         pilot_key, tune_key, self._key = jax.random.split(random_key(key), 3)
 
         sample = pilot = resample(problem, data=source.sample(pilot_key, self.n))
         self.source_problem = sample
-        if isinstance(source, GraphDataset):
+        if isinstance(source, Dataset):
             self.source_problem = problem.replace(data=source)
             if _counts_may_be_cheap(self.source_problem, sample, pilot_key):
                 counts = self._counts(self._draw(pilot_key, self.n))
@@ -98,7 +99,7 @@ class Replicates:
 
     def test_sets(self, batch: Batch, size: int | None) -> Batch:
         """The batch on test sets of this size: by default n graphs, or a whole data set."""
-        if size is not None or not isinstance(self._source, GraphDataset):
+        if size is not None or not isinstance(self._source, Dataset):
             keys = self._keys(batch.indices, _TEST_SET)
             return batch._replace(fields=self._fresh_fields(keys, size or self.n, None))
         whole = self._problem if self._uses_counts else self.source_problem
@@ -149,7 +150,7 @@ class Compressor:
         cloud = fit_once(learner, pilot, key).measure
         return cls(cloud, tolerance, skeleton.cost) if isinstance(cloud, ParticleCloud) else None
 
-    def skeletons(self, samples: Sequence[GraphDataset]) -> Embedding | None:
+    def skeletons(self, samples: Sequence[Dataset]) -> Embedding | None:
         """One skeleton for each sample along a leading axis, or None if a sample has none."""
         skeletons = []
         for sample in samples:

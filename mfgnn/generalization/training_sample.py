@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mfgnn.embedding.base import sum_outputs
 from mfgnn.errors import InputError
 from mfgnn.estimate import Estimate
 from mfgnn.measure.base import Measure
@@ -53,10 +54,10 @@ def sample_mean(terms: ArrayLike, counts: np.ndarray, measure: Measure) -> Estim
 def loss_change(
     loss: Loss, predictions: jax.Array, shifts: jax.Array, labels: jax.Array
 ) -> jax.Array:
-    """ℓ(f + δ, y) − ℓ(f, y), entry by entry, without cancellation where δ is small."""
+    """ℓ(f + δ, y) − ℓ(f, y) for each example, without cancellation where δ is small."""
     start, middle, end = (loss.slope(predictions + part * shifts, labels) for part in (0, 0.5, 1))
     return jnp.where(
-        jnp.abs(shifts) < _SMALL_SHIFT,
-        shifts * (start + 4 * middle + end) / 6,
+        sum_outputs(jnp.abs(shifts)) < _SMALL_SHIFT,
+        sum_outputs(shifts * (start + 4 * middle + end) / 6),
         loss(predictions + shifts, labels) - loss(predictions, labels),
     )

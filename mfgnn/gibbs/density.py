@@ -5,8 +5,10 @@ of a point is π(x)·exp(ψ(s(x))). There are two cases:
 
 - For a built-in network and prior, the output weight is integrated out (output_weight.py), which
   removes most of the Monte Carlo noise. A point is u in latent coordinates, and H(x) is the
-  neuron's output at a fixed output weight.
+  neuron's output at a fixed output weight. Several outputs share H, and each has its own s.
 - For any other, a point is all parameters, H is Φ, and ψ(s) = s.
+
+θ is flat, with the outputs of one example side by side.
 """
 
 import abc
@@ -19,10 +21,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mfgnn.arrays import namespace
-from mfgnn.embedding.base import Embedding
+from mfgnn.embedding.base import Embedding, squeeze_outputs, sum_outputs
+from mfgnn.embedding.matrices import FeatureMatrix, for_outputs
 from mfgnn.gibbs.marginal import ExponentialFamily, PointMasses, log_gaussian, why_unsupported
-from mfgnn.model.networks import join, output_weight_on_host, split
-from mfgnn.model.neuron import Model, Params, particle_template
+from mfgnn.graphs.schema import Schema
+from mfgnn.model.networks import join, output_weight_on_host, split, with_output_weights
+from mfgnn.model.neuron import Model, Params, template_for
 from mfgnn.model.priors import Gaussian, Prior, prior_score
 
 Points = Float[Array, "particles size"]
@@ -60,17 +64,38 @@ class Density(abc.ABC):
         """Whether the points ±x are known to be the same neuron."""
         return False
 
+    @property
+    def num_copies(self) -> int:
+        """How many outputs share each row of H."""
+        return 1
+
+    def features(self, matrix: FeatureMatrix) -> FeatureMatrix:
+        """The map between θ and s, given the matrix of Φ at `params`."""
+        return for_outputs(matrix, self.num_copies)
+
+    def natural_params(self, embedding: Embedding, dual_variables: Any, points: Points) -> Any:
+        """s at each point. It can be traced."""
+        return embedding.potential(self.params(points), _columns(embedding, dual_variables))
+
+    def weighted_sum(self, embedding: Embedding, points: Points, first_moments: Any) -> Any:
+        """The predictions of the measure with these first moments. It can be traced."""
+        return squeeze_outputs(embedding.weighted_sum(self.params(points), first_moments))
+
+    def log_partition(self, natural: Any) -> Any:
+        """ψ(s), summed over the outputs."""
+        return sum_outputs(self.cumulants(natural)[0])
+
     def point_masses(self, log_weights: Any, natural: Any) -> PointMasses:
         """The measure with these values of s at weighted points."""
         return PointMasses.of(log_weights, natural, *self.cumulants(natural))
 
 
-def density_of(model: Model, prior: Prior, num_features: int) -> Density:
+def density_of(model: Model, prior: Prior, schema: Schema) -> Density:
     """The form with the output weight integrated out, where there is one."""
-    template = particle_template(model, num_features)
-    if why_unsupported(model, prior):
+    template, outputs = template_for(model, schema), schema.num_outputs
+    if why_unsupported(model, prior, outputs):
         return joint_density(template, prior)
-    return MarginalDensity(ExponentialFamily.of(model, prior), template.shape[0] - 1)
+    return MarginalDensity(ExponentialFamily.of(model, prior, outputs), template.shape[0] - outputs)
 
 
 def joint_density(template: Params, prior: Prior) -> "JointDensity":
@@ -103,7 +128,8 @@ class JointDensity(Density):
 
     def evaluate(self, embedding: Embedding, dual_variables: Any, points: Points) -> Any:
         params = self.params(points)
-        natural, gradient = embedding.potential_and_pullback(params, dual_variables[:, None])
+        cotangent = _columns(embedding, dual_variables)
+        natural, gradient = embedding.potential_and_pullback(params, cotangent)
         values = self.prior.log_density(points).sum(axis=1) + natural
         score = prior_score(self.prior, points) + as_points(gradient)
         return values.astype(points.dtype), score.astype(points.dtype)
@@ -140,19 +166,55 @@ class MarginalDensity(Density):
         log_partition, mean, variance = self.family.output.cumulants(natural / self.unit)
         return log_partition, mean / self.unit, variance / self.unit**2
 
+    @property
+    def num_copies(self) -> int:
+        return self.family.num_outputs
+
+    def natural_params(self, embedding: Embedding, dual_variables: Any, points: Points) -> Any:
+        if self.num_copies == 1:
+            return super().natural_params(embedding, dual_variables, points)
+        # Since a'(0) = 1, the gradient in b at b = 0 is the natural parameter.
+        at_zero = join(self.family.to_hidden(points), np.zeros((len(points), self.num_copies)))
+        gradient = embedding.pullback(
+            at_zero.astype("float32"), _columns(embedding, dual_variables)
+        )
+        return self.unit * split(gradient, self.num_copies)[1]
+
+    def weighted_sum(self, embedding: Embedding, points: Points, first_moments: Any) -> Any:
+        if self.num_copies == 1:
+            return super().weighted_sum(embedding, points, first_moments)
+        return embedding.weighted_sum(*self._weighted_params(points, first_moments))
+
     def evaluate(self, embedding: Embedding, dual_variables: Any, points: Points) -> Any:
-        params = self.params(points)
-        natural, gradient = embedding.potential_and_pullback(params, dual_variables[:, None])
-        log_partition, mean, _ = self.cumulants(natural)
-        in_latent = split(gradient)[0] * self.family.jacobian(points)
-        return log_gaussian(points) + log_partition, mean[:, None] * in_latent - points
+        cotangent = _columns(embedding, dual_variables)
+        if self.num_copies == 1:
+            natural, gradient = embedding.potential_and_pullback(self.params(points), cotangent)
+            log_partition, factors, _ = self.cumulants(natural)
+        else:
+            # The gradient weighs the outputs by their means, which takes a pass of its own.
+            natural = self.natural_params(embedding, dual_variables, points)
+            log_partition, means, _ = self.cumulants(natural)
+            params, factors = self._weighted_params(points, means)
+            gradient = embedding.pullback(params, cotangent)
+        in_latent = split(gradient, self.num_copies)[0] * self.family.jacobian(points)
+        log_density = log_gaussian(points) + sum_outputs(log_partition)
+        return log_density, factors[:, None] * in_latent - points
+
+    def _weighted_params(self, points: Points, weights: Any) -> tuple[Params, Any]:
+        """Particles and factors whose Φ is H times these weights, for each output."""
+        hidden = self.family.to_hidden(points)
+        return with_output_weights(self.family.model, hidden, self.unit * weights)
 
     def complete(self, points: np.ndarray, natural: np.ndarray, generator: Any) -> Params:
         raw = self.family.output.sample(natural / self.unit, generator)
-        params = join(self.family.to_hidden(points), raw[:, None]).astype(np.float32)
+        params = join(self.family.to_hidden(points), raw).astype(np.float32)
         if self.is_symmetric:
             params *= generator.choice([-1, 1], (len(params), 1)).astype(np.float32)
         return params
+
+
+def _columns(embedding: Embedding, dual_variables: Any) -> Any:
+    return dual_variables.reshape(embedding.num_examples, -1)
 
 
 def as_points(params: Params) -> Any:

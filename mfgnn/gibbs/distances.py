@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from mfgnn.arrays import matmul, pytree, take, to_host
+from mfgnn.embedding.base import sum_outputs
 from mfgnn.embedding.tiles import map_tiles, particles_per_tile
 from mfgnn.errors import InputError
 from mfgnn.gibbs.density import Points, as_points
@@ -66,7 +67,7 @@ def prediction_error(
 ) -> jax.Array:
     """The rms of f_m − f* over the training sample."""
     errors = problem.embedding.predict(params) - reference.predictions
-    return jnp.sqrt(jnp.sum(problem.weights * errors**2))
+    return _rms(problem, errors)
 
 
 @jax.jit
@@ -133,6 +134,11 @@ def slices_of(key: jax.Array, sample: np.ndarray) -> Slices:
     return Slices(jnp.asarray(directions, jnp.float32), jnp.asarray(quantiles, jnp.float32))
 
 
+def _rms(problem: Problem, errors: jax.Array) -> jax.Array:
+    """Over the training sample and the outputs."""
+    return jnp.sqrt(jnp.sum(problem.weights * sum_outputs(errors**2)) / problem.num_outputs)
+
+
 def _subsample(key: jax.Array, params: Params) -> Params:
     is_small = count_particles(params) <= MAX_POINTS
     return params if is_small else take(_shuffled(key, params), slice(MAX_POINTS))
@@ -191,12 +197,12 @@ def fixed_point(problem: Problem, halves: Halves, key: jax.Array) -> dict[str, j
         lambda half: induced_predictions(problem, half[0], like, half[1], num_samples),
         (halves.cotangents, jax.random.split(key)),
     )
-    residuals = jnp.mean(halves.signs[:, None] * (induced - halves.predictions), axis=0)
+    residuals = matmul(jnp.moveaxis(induced - halves.predictions, 0, -1), halves.signs) / 2
     predictions, labels, loss = halves.predictions.mean(axis=0), problem.labels, problem.loss
     rises = loss(predictions + residuals, labels) - loss(predictions, labels)
-    gaps = rises - loss.slope(predictions, labels) * residuals
+    gaps = rises - sum_outputs(loss.slope(predictions, labels) * residuals)
     return {
-        "fixed_point_residual": jnp.sqrt(jnp.sum(problem.weights * residuals**2)),
+        "fixed_point_residual": _rms(problem, residuals),
         "duality_gap": jnp.sum(problem.weights * gaps),
     }
 

@@ -116,7 +116,7 @@ def rejection_sample(marginal: Marginal, size: int, generator: np.random.Generat
         batches.append((hidden[accepted], natural[accepted]))
         missing -= accepted.sum()
     hidden, natural = (np.concatenate(parts)[:size] for parts in zip(*batches, strict=True))
-    params = join(hidden, family.output.sample(natural, generator)[:, None])
+    params = join(hidden, family.output.sample(natural, generator))
     return params * generator.choice([-1, 1], (size, 1)) if family.is_symmetric else params
 
 

@@ -7,6 +7,9 @@ A Gibbs measure of a built-in network belongs to the exponential family
 where t runs over the distinct node embeddings, or *types*. Given u, s(u) is the natural parameter
 of the law of b. Integrating b out (output_weight.py) leaves the marginal π(u)·exp(ψ(s(u)))/Z.
 
+With several outputs, the coefficients, the offset and s have a last axis of outputs, and a(b)·s(u)
+is an inner product.
+
 Points are held in *latent* coordinates x, in which either prior on u is the standard Gaussian.
 Everything here runs in NumPy on the host, or in JAX under a trace.
 """
@@ -14,6 +17,7 @@ Everything here runs in NumPy on the host, or in JAX under a trace.
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,10 +27,14 @@ import scipy.special
 
 from mfgnn.arguments import overridden
 from mfgnn.arrays import namespace
+from mfgnn.embedding.base import squeeze_outputs, sum_outputs
 from mfgnn.embedding.factors import ridge_sum, ridge_sum_and_gradient
+from mfgnn.embedding.matrices import FeatureMatrix
 from mfgnn.errors import InputError
 from mfgnn.gibbs.output_weight import OutputWeight
-from mfgnn.model.networks import Network, activation_of
+from mfgnn.measure.covariance import Covariance
+from mfgnn.measure.problem import Problem
+from mfgnn.model.networks import Network, activation_of, constant_feature
 from mfgnn.model.neuron import Model
 from mfgnn.model.priors import Gaussian, Prior, Uniform, like, marginal_prior
 
@@ -45,18 +53,36 @@ class PointMasses(NamedTuple):
     log_normaliser: Any
     kl: Any
     """KL(m‖π)."""
+    means: Any = None
+    """E[a | u], if it has a last axis of outputs."""
 
     @classmethod
     def of(
         cls, log_weights: Any, natural_params: Any, log_partition: Any, mean: Any, variance: Any
     ) -> "PointMasses":
         """From the weights of a rule, and s, ψ(s), ψ'(s) and ψ''(s) at its points."""
-        logits = log_weights + log_partition
+        logits = log_weights + sum_outputs(log_partition)
         mass = _special(logits).softmax(logits)
         # This is logsumexp(logits). SciPy's would take twice as long as the softmax.
         log_normaliser = logits.max() - namespace(mass).log(mass.max())
-        kl = (mass * (mean * natural_params - log_normaliser)).sum()
-        return cls(mass, mass * mean, mass * (variance + mean**2), log_normaliser, kl)
+        kl = (mass * (sum_outputs(mean * natural_params) - log_normaliser)).sum()
+        weight, means = (mass, None) if mean.ndim == 1 else (mass[:, None], mean)
+        return cls(mass, weight * mean, weight * (variance + mean**2), log_normaliser, kl, means)
+
+    def scaled_first_moments(self, factors: Any) -> Any:
+        """The first moments times a factor for each point, after any leading axes of those."""
+        return (factors if self.means is None else factors[..., None]) * self.first_moments
+
+    def on_points(self, chosen: Any, mass: Any) -> "PointMasses":
+        """The measure on these points alone, with new masses."""
+        ratio = mass / self.mass[chosen]
+        ratio, means = (ratio, None) if self.means is None else (ratio[:, None], self.means[chosen])
+        moments = ratio * self.first_moments[chosen], ratio * self.second_moments[chosen]
+        return PointMasses(mass, *moments, self.log_normaliser, self.kl, means)
+
+    def covariance(self, features: FeatureMatrix) -> Covariance:
+        """Cov(Φ), given the features at the points."""
+        return Covariance(features, self.first_moments, self.second_moments, self.means)
 
     @property
     def effective_sample_size(self) -> Any:
@@ -69,13 +95,19 @@ class ExponentialFamily:
 
     model: Network
     prior: Gaussian | Uniform
+    num_outputs: int = 1
 
     @classmethod
-    def of(cls, model: Model, prior: Prior) -> "ExponentialFamily":
+    def of(cls, model: Model, prior: Prior, num_outputs: int = 1) -> "ExponentialFamily":
         """Raises an `InputError` that names a model or a prior that the solver cannot integrate."""
-        if reason := why_unsupported(model, prior):
+        if reason := why_unsupported(model, prior, num_outputs):
             raise InputError(f'{reason} Use method="particles", or the learner Particles.')
-        return cls(model, prior)  # type: ignore[arg-type]
+        return cls(model, prior, num_outputs)  # type: ignore[arg-type]
+
+    @classmethod
+    def of_problem(cls, problem: Problem) -> "ExponentialFamily":
+        """`of` for a problem's model, prior and outputs."""
+        return cls.of(problem.model, problem.prior, problem.num_outputs)
 
     @property
     def output(self) -> OutputWeight:
@@ -96,7 +128,7 @@ class ExponentialFamily:
     @functools.cached_property
     def hidden_prior(self) -> Gaussian | Uniform:
         """The prior of u."""
-        return marginal_prior(self.prior, slice(-1))
+        return marginal_prior(self.prior, slice(-self.num_outputs))
 
     def along(self, coordinate: int) -> "ExponentialFamily":
         """The family whose maps between u and x are those of this one coordinate."""
@@ -158,8 +190,14 @@ class ExponentialFamily:
         """The measure with these values of s at the points of a rule."""
         return PointMasses.of(log_weights, natural_params, *self.output.cumulants(natural_params))
 
+    def ridge_terms(self, dual_variables: Any, unpool: Callable[[Any], Any]) -> tuple[Any, Any]:
+        """The coefficients and the offset of s for a flat θ, where ``unpool`` multiplies by Pᵀ."""
+        columns = dual_variables.reshape(-1, self.num_outputs)
+        offset = constant_feature(self.model) * squeeze_outputs(columns).sum(axis=0)
+        return squeeze_outputs(unpool(columns)), offset
 
-def why_unsupported(model: Model, prior: Prior) -> str:
+
+def why_unsupported(model: Model, prior: Prior, num_outputs: int = 1) -> str:
     """Why the output weight cannot be integrated out, or "" if it can."""
     if not isinstance(model, Network):
         return f"The quadrature needs GCN or MPGNN, not {model!r}."
@@ -172,6 +210,8 @@ def why_unsupported(model: Model, prior: Prior) -> str:
             f"The quadrature has its own {min(changed)}, so it cannot follow a subclass that "
             "overrides it."
         )
+    if len({marginal_prior(prior, -1 - output) for output in range(num_outputs)}) > 1:
+        return "The quadrature needs one prior for all entries of the output weight."
     return ""
 
 
@@ -204,11 +244,14 @@ class Marginal(NamedTuple):
     def log_partition_and_gradient(self, latent: Any) -> tuple[Any, Any]:
         """ψ(s(u)), which is log(Z·m/π), and its gradient in x."""
         family, hidden = self.family, self.family.to_hidden(latent)
-        values, gradient = ridge_sum_and_gradient(
-            family.model, self.types, self.coefficients, hidden
+
+        def mean(sums: Any) -> Any:
+            return family.output.cumulants(sums + self.offset)[1]
+
+        sums, gradient = ridge_sum_and_gradient(
+            family.model, self.types, self.coefficients, hidden, mean
         )
-        log_partition, mean, _ = family.output.cumulants(values + self.offset)
-        return log_partition, mean[:, None] * (gradient * family.jacobian(latent))
+        return family.output.log_partition(sums + self.offset), gradient * family.jacobian(latent)
 
     def log_density_and_gradient(self, latent: Any) -> tuple[Any, Any]:
         """The log density without its normaliser, and its gradient in x."""

@@ -10,14 +10,20 @@ import numpy as np
 
 from mfgnn.arguments import count, random_key
 from mfgnn.arrays import is_traced, namespace, only_if, pytree, static
-from mfgnn.embedding.base import Embedding
-from mfgnn.embedding.matrices import HostMatrix, pooled_features, pooled_sum, require_factors
+from mfgnn.embedding.base import Embedding, by_example, expand_outputs
+from mfgnn.embedding.matrices import (
+    HostMatrix,
+    for_outputs,
+    pooled_features,
+    pooled_sum,
+    require_factors,
+)
 from mfgnn.errors import InputError
 from mfgnn.gibbs.importance_sampling import rejection_sample
 from mfgnn.gibbs.marginal import ExponentialFamily, Marginal, PointMasses
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.schema import Schema
-from mfgnn.measure.base import Measure, embedding_for
+from mfgnn.measure.base import Measure, embedding_for, predict_in_parts
 from mfgnn.measure.covariance import Covariance
 from mfgnn.model.networks import Network, output_weight_on_host, split
 from mfgnn.model.priors import Gaussian, Prior, Uniform
@@ -32,7 +38,7 @@ _STORED_NAMES = ("types", "coefficients", "offset", "latent", "log_weights", "fi
 class GibbsMeasure(Measure):
     """A Gibbs measure, from `solve_gibbs`, `Exact` or `Particles`.
 
-    With one dual variable θ_i for each training graph, its density at the neuron w = (u, b) is
+    With dual variables θ_i for each training example, its density at the neuron w = (u, b) is
 
         m(w) = π(w)·exp(Σ_i θ_i·Φ(w, X_i))/Z.
 
@@ -97,20 +103,26 @@ class GibbsMeasure(Measure):
         kl = self._masses.kl
         return namespace(kl).maximum(kl, 0)
 
-    def predict(self, data: GraphDataset | Embedding) -> Any:
-        embedding, marginal = embedding_for(self, data), marginal_of(self)
+    def predict(self, data: Dataset | Embedding) -> Any:
+        marginal = marginal_of(self)
         hidden, weights = _hidden(marginal), marginal.masses.first_moments
-        if self._in_jax(embedding):
-            return pooled_sum(self.model, embedding, hidden, weights)
-        return HostMatrix(require_factors(embedding).on_host(), hidden, store=False).matvec(weights)
 
-    def covariance(self, data: GraphDataset | Embedding) -> Covariance:
+        def on_part(embedding: Embedding) -> Any:
+            if self._in_jax(embedding):
+                return pooled_sum(self.model, embedding, hidden, weights)
+            shared = HostMatrix(require_factors(embedding).on_host(), hidden, store=False)
+            sums = for_outputs(shared, marginal.family.num_outputs).matvec(weights)
+            return by_example(sums, embedding.num_examples)
+
+        return predict_in_parts(self, data, on_part)
+
+    def covariance(self, data: Dataset | Embedding) -> Covariance:
         embedding, marginal = embedding_for(self, data), marginal_of(self)
         if self._in_jax(embedding):
-            features = pooled_features(self.model, embedding, _hidden(marginal))
+            shared = pooled_features(self.model, embedding, _hidden(marginal))
         else:
-            features = HostMatrix(require_factors(embedding).on_host(), _hidden(marginal))
-        return Covariance(features, marginal.masses.first_moments, marginal.masses.second_moments)
+            shared = HostMatrix(require_factors(embedding).on_host(), _hidden(marginal))
+        return marginal.masses.covariance(for_outputs(shared, marginal.family.num_outputs))
 
     def sample(self, key: jax.Array, n: int) -> jax.Array:
         """Draws neurons. It runs on the host.
@@ -142,14 +154,15 @@ class GibbsMeasure(Measure):
             log m(w), with the leading axes.
         """
         marginal = marginal_of(self)
-        size = marginal.types.shape[-1] + 1
+        size = marginal.types.shape[-1] + marginal.family.num_outputs
         if np.shape(params)[-1:] != (size,):
             raise InputError(f"A neuron has {size} parameters, but these are {np.shape(params)}.")
         in_jax = self._in_jax(params)
         params = (jnp if in_jax else np).asarray(params, float)
-        hidden, raw = split(params.reshape(-1, size))
+        hidden, raw = split(params.reshape(-1, size), marginal.family.num_outputs)
         output = self.model.output_weight(raw) if in_jax else output_weight_on_host(self.model, raw)
-        exponent = (output[:, 0] * marginal.natural_params_at(hidden)).reshape(params.shape[:-1])
+        terms = output * expand_outputs(marginal.natural_params_at(hidden))
+        exponent = terms.sum(axis=1).reshape(params.shape[:-1])
         return marginal.family.log_prior(params) + exponent - marginal.masses.log_normaliser
 
     def kl(self, other: "GibbsMeasure") -> Any:
@@ -220,7 +233,7 @@ class GibbsMeasure(Measure):
         return cls(leaves, model, ExponentialFamily.of(model, prior).prior, schema, status)
 
     def __repr__(self) -> str:
-        return f"GibbsMeasure({type(self.model).__name__}, {self._arrays[-1].shape[-1]:,} points)"
+        return f"GibbsMeasure({type(self.model).__name__}, {self._arrays[-2].shape[-1]:,} points)"
 
     @property
     def _masses(self) -> PointMasses:
@@ -240,6 +253,8 @@ class GibbsMeasure(Measure):
             )
         if self.schema is not None and other.schema is not None:
             self.schema.check_compatible(other.schema, targets=False)
+            if self.schema.num_outputs != other.schema.num_outputs:
+                raise InputError("A divergence needs two measures with as many outputs.")
         if type(other) is not GibbsMeasure and type(self) is GibbsMeasure:
             theirs, mine, difference = other._merged(self)
             return mine, theirs, -difference
@@ -248,7 +263,7 @@ class GibbsMeasure(Measure):
     def _merged(self, other: "GibbsMeasure") -> tuple[PointMasses, PointMasses, Any]:
         merge = _merge_rules if namespace(self, other) is np else _merge_rules_in_jax
         log_weights, mine, theirs = merge(self, other)
-        masses = ExponentialFamily(self.model, self.prior).point_masses
+        masses = marginal_of(self).family.point_masses
         return masses(log_weights, mine), masses(log_weights, theirs), mine - theirs
 
 
@@ -270,9 +285,9 @@ def restored_status(settings: Mapping[str, Any]) -> int:
 def marginal_of(measure: GibbsMeasure) -> Marginal:
     """The law of the hidden weight, which is the form that the solver works with."""
     *_, log_weights, natural_params = measure._arrays
-    if natural_params.ndim > 1:
+    if log_weights.ndim > 1:
         raise InputError("These are many measures from vmap: use them inside vmap as well.")
-    family = ExponentialFamily(measure.model, measure.prior)
+    family = ExponentialFamily(measure.model, measure.prior, math.prod(natural_params.shape[1:]))
     masses = family.point_masses(log_weights, natural_params)
     return Marginal._make((family, *measure._arrays, masses))
 
@@ -325,6 +340,6 @@ def _merge_rules_in_jax(measure: GibbsMeasure, other: GibbsMeasure) -> tuple[jax
         return _merge_rules(measure, other)
     # Two fits of one learner share their rule, and need no activation computed again.
     parts = first.log_weights - math.log(2), first.natural_params, second.natural_params
-    shared = tuple(jnp.tile(part, 2) for part in parts)
+    shared = tuple(jnp.concatenate([part, part]) for part in parts)
     differ = ~jnp.array_equal(first.latent, second.latent)
     return only_if(differ, lambda: _merge_rules(measure, other), shared)

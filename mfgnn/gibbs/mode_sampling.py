@@ -17,7 +17,6 @@ import scipy.special
 
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.devices import jit_wide
-from mfgnn.embedding.matrices import BlockMatrix
 from mfgnn.gibbs.density import Density
 from mfgnn.gibbs.hmc import systematic_resample
 from mfgnn.gibbs.modes import gradient_ascent
@@ -107,8 +106,7 @@ def _replace_missed(
             points, np.log(copies) + log_prior - log_proposal, len(sample.points)
         )
 
-    natural = BlockMatrix([block.features], reweighter.mesh).rmatvec(state.dual_variables)
-    log_masses = block.log_weights + density.cumulants(natural)[0] - state.masses.log_normaliser
+    log_masses = block.log_weights + reweighter.log_ratios(block, state)
     drawn = np.bincount(owners, np.exp(np.minimum(log_masses, 300)))
     regions = _regions(density, fits, sample.points)
     missed = np.bincount(regions, state.masses.mass, len(fits) + 1)[:-1] < _MIN_SHARE * drawn

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arrays import matmul, namespace, while_loop
+from mfgnn.embedding.base import sum_outputs
 from mfgnn.gibbs.marginal import ExponentialFamily, Marginal, log_gaussian_volume
 from mfgnn.model.priors import like
 
@@ -209,7 +210,7 @@ def _curvature_root(marginal: Marginal, latent: Any, axes: Any) -> Any:
 def _resampled_types(marginal: Marginal) -> Any:
     """A fixed number of types, picked systematically in proportion to their coefficients."""
     numpy = namespace(marginal.types)
-    shares = numpy.cumsum(abs(marginal.coefficients) + 1e-30)
+    shares = numpy.cumsum(sum_outputs(abs(marginal.coefficients)) + 1e-30)
     levels = shares[-1] * (numpy.arange(_METRIC_TYPES) + 0.5) / _METRIC_TYPES
     return marginal.types[numpy.searchsorted(shares, levels)]
 

@@ -4,6 +4,8 @@ The measure π·exp(θ·Φ) is optimal when the residual r = θ + α·w·ℓ'(f)
 shares of the sample. The Jacobian is I + α·w·ℓ''·Cov(Φ), which conjugate gradients invert in its
 symmetric form. The step is a direction of descent for V, so the line search needs no conjugate of
 the loss and can start from any θ.
+
+With several outputs, θ and f are flat, and ℓ'' has a block for each example (model/blocks.py).
 """
 
 import functools
@@ -15,13 +17,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arrays import conjugate_gradients, float64, namespace, only_if, while_loop
-from mfgnn.embedding.matrices import FeatureMatrix, HostMatrix
+from mfgnn.embedding.base import by_example
+from mfgnn.embedding.matrices import FeatureMatrix, HostMatrix, SharedFeatures, for_outputs
 from mfgnn.errors import InputError
 from mfgnn.gibbs.marginal import Marginal, PointMasses
 from mfgnn.gibbs.rules import Rule, thin
-from mfgnn.measure.covariance import Covariance
-from mfgnn.model.losses import FunctionLoss, Loss, closed_form_limits
-from mfgnn.model.networks import constant_feature
+from mfgnn.measure.problem import Problem
+from mfgnn.model import blocks
+from mfgnn.model.losses import Loss
+from mfgnn.model.vector_losses import SumOverTargets, limits_of, lines_of_predictions
 
 _MAX_STEPS = 60
 # On the host, Newton's matrix is estimated from this many features, and at least so many points.
@@ -34,9 +38,10 @@ STANDARD_ERRORS = 2.5
 _MAX_BOUNDARY_MASS = 0.01
 # Node embeddings are rounded to float32.
 _ROUNDING = 1e-7
+_GRID = np.sinh(np.linspace(-3, 3, 257))
 
 Risk = Callable[[Any], tuple[Any, Any, Any]]
-"""Maps the predictions f to R(f), w·ℓ'(f) and w·ℓ''(f)."""
+"""Maps the predictions f to R(f), w·ℓ'(f) and the blocks w·ℓ''(f)."""
 
 
 class State(NamedTuple):
@@ -121,11 +126,11 @@ class DualProblem(NamedTuple):
         predictions = self.features.matvec(masses.first_moments)
         return State(dual_variables, natural_params, masses, predictions, *self.risk(predictions))
 
-    def marginal(self, state: State, types: Any, on_types: Any) -> Marginal:
-        """The state as a density on all of latent space, given ``on_types``, which is Pᵀθ."""
+    def marginal(self, state: State, types: Any, unpool: Callable[[Any], Any]) -> Marginal:
+        """The state as a density on all of latent space, where ``unpool`` multiplies by Pᵀ."""
         on_rule = self.rule.latent, self.rule.log_weights, state.natural_params, state.masses
-        offset = constant_feature(self.family.model) * state.dual_variables.sum()
-        return Marginal(self.family, types, on_types, offset, *on_rule)
+        coefficients, offset = self.family.ridge_terms(state.dual_variables, unpool)
+        return Marginal(self.family, types, coefficients, offset, *on_rule)
 
     def objective(self, state: State) -> Any:
         return state.risk + state.masses.kl / self.alpha
@@ -136,14 +141,14 @@ class DualProblem(NamedTuple):
     def covariance(self, state: State) -> Callable[[Any], Any]:
         """Products with Cov(Φ). They may be approximate, so on the host they use a subsample."""
         features, masses = self.features, state.masses
-        first, second = masses.first_moments, masses.second_moments
-        if isinstance(features, HostMatrix):
-            size = max(_SKETCH_ENTRIES // features.point_size, _MIN_SKETCH_POINTS)
-            if len(first) > size:
+        shared = features.shared if isinstance(features, SharedFeatures) else features
+        if isinstance(shared, HostMatrix):
+            size = max(_SKETCH_ENTRIES // shared.point_size, _MIN_SKETCH_POINTS)
+            if len(masses.mass) > size:
                 chosen, mass = thin(masses.mass, size)
-                features, ratio = features.columns(chosen), mass / masses.mass[chosen]
-                first, second = ratio * first[chosen], ratio * second[chosen]
-        return Covariance(features, first, second).apply
+                features = for_outputs(shared.columns(chosen), self.family.num_outputs)
+                masses = masses.on_points(chosen, mass)
+        return masses.covariance(features).apply
 
     def direction(
         self, state: State, covariance: Callable[[Any], Any], prediction_shift: Any
@@ -178,7 +183,8 @@ class DualProblem(NamedTuple):
         count = len(masks) - 1
         shares = (masks * masses.mass).sum(axis=-1)
         shifts = (
-            self.features.matvec(masks * masses.first_moments) - shares[:, None] * state.predictions
+            self.features.matvec(masses.scaled_first_moments(masks))
+            - shares[:, None] * state.predictions
         )
         covariance = self.covariance(state)
         shifts = numpy.concatenate([shifts, covariance(self.residual(state))[None]])
@@ -229,15 +235,17 @@ class DualProblem(NamedTuple):
     ) -> Any:
         """S·(I + S·Cov·S)⁻¹·S·shifts, where S² = α·w·ℓ''."""
         numpy = namespace(state)
-        root = numpy.sqrt(self.alpha * numpy.maximum(state.curvatures, 0))
-        right = root * shifts
+        scaled = functools.partial(
+            blocks.multiply, blocks.square_root(self.alpha * state.curvatures)
+        )
+        right = scaled(shifts)
         accuracy = _CG_TOLERANCE
         if residual is not None:
             # On a stiff problem the step is a small difference of two large terms.
-            ratio = abs(residual).max() / (abs(root * right).max() + 1e-30)
+            ratio = abs(residual).max() / (abs(scaled(right)).max() + 1e-30)
             accuracy = accuracy * numpy.minimum(ratio, 1)
-        return root * conjugate_gradients(
-            lambda vectors: vectors + root * covariance(root * vectors), right, accuracy
+        return scaled(
+            conjugate_gradients(lambda x: x + scaled(covariance(scaled(x))), right, accuracy)
         )
 
 
@@ -250,13 +258,12 @@ def prediction_scale(state: State) -> Any:
 def risk_and_derivatives(
     loss: Loss, labels: jax.Array, counts: jax.Array, predictions: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """R, w·ℓ'(f) and w·ℓ''(f), where w is each graph's share of the sample."""
+    """R, w·ℓ'(f) and w·ℓ''(f) for flat predictions, with w each example's share of the sample."""
     labels, counts = labels.astype(predictions.dtype), counts.astype(predictions.dtype)
-    values, slopes, curvatures = (
-        counts / counts.sum() * term(predictions, labels)
-        for term in (loss, loss.slope, loss.curvature)
-    )
-    return values.sum(), slopes, curvatures
+    shares, at = counts / counts.sum(), (by_example(predictions, len(counts)), labels)
+    slopes = shares[:, None] * loss.slope(*at).reshape(len(counts), -1)
+    curvatures = shares[:, None, None] * blocks.as_blocks(loss.curvature(*at))
+    return (shares * loss(*at)).sum(), slopes.ravel(), curvatures
 
 
 def host_risk(loss: Loss, labels: Any, counts: Any) -> Risk:
@@ -270,18 +277,19 @@ def host_risk(loss: Loss, labels: Any, counts: Any) -> Risk:
     return risk
 
 
-def check_convex(loss: Loss, labels: Any) -> None:
-    """Raises an `InputError` if the slope of the loss decreases on a grid of predictions."""
-    labels = np.unique(np.asarray(labels, np.float64))
-    if (limits := closed_form_limits(loss, labels, 1.0)) and limits.convex:
+def check_convex(problem: Problem) -> None:
+    """Raises an `InputError` if the slope of the loss decreases along some lines of predictions."""
+    loss, labels, size = problem.loss, np.asarray(problem.labels, np.float64), problem.num_outputs
+    if (limits := limits_of(loss, labels, size, 1.0)) and limits.convex:
         return
-    labels = labels[:: 1 + len(labels) // 16]
-    values = np.sinh(np.linspace(-3, 3, 257)) * max(np.abs(labels).max(), 1)
+    predictions, targets, directions = lines_of_predictions(labels, size, _GRID)
+    predictions *= max(np.nanmax(np.abs(targets)), 1)
     with float64():
-        slopes = np.asarray(loss.slope(*map(jnp.asarray, np.meshgrid(values, labels))))
+        slopes = np.asarray(loss.slope(jnp.asarray(predictions), jnp.asarray(targets)))
+    slopes = slopes if size == 1 else (slopes * directions).sum(axis=-1)
     if (np.diff(slopes) < -1e-9 * (1 + np.abs(slopes[:, 1:]))).any():
-        is_function = isinstance(loss, FunctionLoss)
-        name = getattr(vars(loss)["function"], "__name__", loss) if is_function else loss
+        given = loss.loss if isinstance(loss, SumOverTargets) else loss
+        name = getattr(getattr(given, "function", None), "__name__", given)
         raise InputError(
             f"The solvers need a loss that is convex in the prediction, and {name} is not. "
             "Use simulate or Langevin."

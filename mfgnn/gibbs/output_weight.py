@@ -3,6 +3,9 @@
 Given u, the parameter b has the density π(b)·exp(s·a(b) − ψ(s)): an exponential family with the
 natural parameter s = θ·pool φ(u·z) and the log-partition function ψ. So E[a | u] = ψ'(s) and
 Var[a | u] = ψ''(s). Unless b is Gaussian, ψ is interpolated by quintic Hermite polynomials.
+
+With several outputs, s has a last axis of outputs. The entries of b are then independent given u,
+so ψ is a sum over them.
 """
 
 import dataclasses
@@ -14,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from mfgnn.arrays import namespace
+from mfgnn.embedding.base import sum_outputs
 from mfgnn.model.networks import Network, output_weight_on_host
 from mfgnn.model.priors import Gaussian, Uniform
 
@@ -35,8 +39,8 @@ class OutputWeight:
         return self.model.output_bound is None and isinstance(self.prior, Gaussian)
 
     def log_partition(self, natural: Any) -> Any:
-        """ψ(s)."""
-        return self.cumulants(natural)[0]
+        """ψ(s), summed over the outputs."""
+        return sum_outputs(self.cumulants(natural)[0])
 
     def cumulants(self, natural: Any) -> tuple[Any, Any, Any]:
         """ψ, ψ' and ψ'' at each s, in NumPy or JAX."""
@@ -61,7 +65,11 @@ class OutputWeight:
         return value + slope * (scaled - inside), slope * self._scale, variance
 
     def sample(self, natural: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        """One exact draw of b for each s, by rejection from a uniform proposal."""
+        """One exact draw of b for each s, as points × outputs."""
+        return self._draw(natural.ravel(), generator).reshape(len(natural), -1)
+
+    def _draw(self, natural: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """By rejection from a uniform proposal."""
         if self.is_gaussian:
             return generator.normal(self._prior_width**2 * natural, self._prior_width)
         low, mode, high = self._support(natural)

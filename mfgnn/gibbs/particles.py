@@ -19,6 +19,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mfgnn.arguments import count, optional, positive_finite
+from mfgnn.embedding.base import by_example
 from mfgnn.embedding.devices import replicate
 from mfgnn.gibbs.density import MarginalDensity, density_of
 from mfgnn.gibbs.modes import tail_growth
@@ -27,8 +28,9 @@ from mfgnn.gibbs.reweighting import MAX_STORED, NUM_GROUPS, Reweighter, Weighted
 from mfgnn.gibbs.sampled_measure import SampledMeasure, Support
 from mfgnn.gibbs.sampler import Sampler, as_marginal
 from mfgnn.gibbs.solution import CONVERGED, INFINITE_MASS, OVERFLOW, GibbsSolution, Outcome
+from mfgnn.gibbs.subspace import Subspace
 from mfgnn.measure.problem import Problem
-from mfgnn.model.losses import loss_name
+from mfgnn.model.tasks import loss_name
 from mfgnn.progress import Progress
 from mfgnn.status import Status
 
@@ -36,6 +38,8 @@ DEFAULT_TOLERANCE = 1e-2
 DEFAULT_MAX_MOVES = 128
 _PARTICLES, _MAX_PARTICLES, _MIN_PARTICLES = 4096, 16384, 2 * NUM_GROUPS
 _MAX_POINTS, _MIN_CLOUDS, _MAX_CLOUDS = 2**18, 2, 64
+# Of all particles in a solution, which keeps its file to 128 MiB.
+_MAX_COORDINATES = 2**25
 _FIRST_MOVES, _MOVE_RATIO = 2, 4
 # The shares of the tolerance that the Monte Carlo error aims at, and that missed modes may take.
 _NOISE_SHARE, _MODE_SHARE = 0.5, 0.25
@@ -121,16 +125,20 @@ class ParticleSolver:
         self.tolerance = positive_finite("tolerance", tolerance)
         num_particles, self.max_moves = check_particle_options(num_particles, max_moves)
         max_points = optional(count)("max_points", max_points)
-        self.max_points = max_points or default_max_points(len(problem.labels))
+        density = density_of(problem.model, problem.prior, problem.schema)
+        rows = len(problem.labels) * problem.num_outputs // density.num_copies
+        self.max_points = max_points or default_max_points(rows, density.dimension)
         self._chooses_width, devices = num_particles is None, mesh.size if mesh else 1
         if num_particles is None:
             num_particles = max(min(_PARTICLES, self.max_points // _MIN_CLOUDS), _MIN_PARTICLES)
         size = -(-num_particles // devices) * devices
+        self._subspace = density, embedding, _ = Subspace.of(density, problem.embedding)
         self.reweighter = Reweighter(
-            density_of(problem.model, problem.prior, problem.schema.num_features),
-            problem.embedding if mesh is None else replicate(problem.embedding, mesh),
+            density,
+            embedding if mesh is None else replicate(embedding, mesh),
             host_risk(problem.loss, problem.labels, problem.counts),
             mesh,
+            problem.num_outputs,
         )
         moves = min(_FIRST_MOVES, self.max_moves // _MOVE_RATIO) or self.max_moves
         self._sampler = Sampler(self.reweighter, generator, size, moves)
@@ -180,7 +188,7 @@ class ParticleSolver:
             return _Estimate(sampler.sample, failure=OVERFLOW)
         if not sampler.advance_to(alpha, report):
             sample = self.reweighter.solve(sampler.sample, alpha, self.tolerance)
-            is_narrow = 2 * _MIN_WIDTH_RATIO * sampler.sample.num_parameters > sampler.num_particles
+            is_narrow = 2 * self._needed_width(sampler.sample) > sampler.num_particles
             failure = self._divergence(sampler.sample) or (_TOO_NARROW if is_narrow else _STALLED)
             return _Estimate(sample, failure=failure)
 
@@ -236,13 +244,17 @@ class ParticleSolver:
         )
 
     def _is_narrow(self, sample: Weighted) -> bool:
-        needed = max(_MIN_WIDTH_RATIO * sample.num_parameters, _MIN_EFFECTIVE_SAMPLE_SIZE)
+        needed = max(self._needed_width(sample), _MIN_EFFECTIVE_SAMPLE_SIZE)
         return sample.effective_sample_size < needed
+
+    def _needed_width(self, sample: Weighted) -> float:
+        """A particle whose output weights are integrated out serves each output on its own."""
+        return _MIN_WIDTH_RATIO * sample.num_parameters / self.reweighter.density.num_copies
 
     def _failure(self, sampler: Sampler, sample: Weighted) -> Outcome | None:
         if divergence := self._divergence(sample):
             return divergence
-        too_few = _MIN_WIDTH_RATIO * sample.num_parameters > sampler.num_particles
+        too_few = self._needed_width(sample) > sampler.num_particles
         if self._is_narrow(sample) or (sampler.has_moved and too_few):
             return _TOO_NARROW
         return None if sample.solved else _NEWTON_FAILED
@@ -281,12 +293,13 @@ class ParticleSolver:
             f"particles, {sample.num_parameters:.0f} effective parameters). {outcome.advice}"
         )
         state, rule = sample.state, sample.dual.rule
-        arrays = rule.latent, rule.log_weights, state.natural_params, state.dual_variables
+        points = self._subspace.complete(rule.latent, self.generator)
+        arrays = points, rule.log_weights, state.natural_params, state.dual_variables
         support, status = Support(*arrays, problem.embedding), int(outcome.status)
         solution = GibbsSolution(
             measure=SampledMeasure(support, problem.model, problem.prior, problem.schema, status),
-            predictions=state.predictions,
-            dual_variables=state.dual_variables,
+            predictions=by_example(state.predictions, len(problem.labels)),
+            dual_variables=by_example(state.dual_variables, len(problem.labels)),
             alpha=sample.dual.alpha,
             risk=float(state.risk),
             kl=max(own.kl, 0),
@@ -311,9 +324,10 @@ def check_particle_options(num_particles: int | None, max_moves: int) -> tuple[i
     return num_particles, count("max_moves", max_moves)
 
 
-def default_max_points(num_examples: int) -> int:
-    """As many particles as can have their features stored."""
-    return max(min(MAX_STORED // num_examples, _MAX_POINTS), 4 * _PARTICLES)
+def default_max_points(num_rows: int, dimension: int) -> int:
+    """As many particles as can be stored, with their features on this many rows."""
+    fitting = min(MAX_STORED // num_rows, _MAX_COORDINATES // dimension)
+    return max(min(fitting, _MAX_POINTS), 4 * _PARTICLES)
 
 
 def _values(sample: Weighted) -> _Check:

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mfgnn.arguments import count, positive_finite
-from mfgnn.embedding.base import Embedding
-from mfgnn.embedding.matrices import HostMatrix, require_factors
+from mfgnn.embedding.base import Embedding, by_example
+from mfgnn.embedding.matrices import HostMatrix, for_outputs, require_factors
 from mfgnn.embedding.skeleton import MAX_EXPANSION, compress
 from mfgnn.errors import InputError
 from mfgnn.gibbs.adaptation import AdaptedRule, RuleBuilder
@@ -40,8 +40,8 @@ from mfgnn.gibbs.rules import Rule
 from mfgnn.gibbs.solution import CONVERGED, INFINITE_MASS, OVERFLOW, GibbsSolution, Outcome
 from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem, check_host_problem
-from mfgnn.model.losses import loss_name
 from mfgnn.model.networks import join
+from mfgnn.model.tasks import loss_name
 from mfgnn.progress import Progress
 from mfgnn.status import Status
 
@@ -107,7 +107,7 @@ class AdaptiveSolver:
         self, problem: Problem, risk: Risk, tolerance: float, max_points: int | None
     ) -> None:
         self.problem, self.risk, self.tolerance = problem, risk, checked_tolerance(tolerance)
-        self.family = ExponentialFamily.of(problem.model, problem.prior)
+        self.family = ExponentialFamily.of_problem(problem)
         self.exact_factors = self._factors = require_factors(problem.embedding).on_host()
         types = self.exact_factors.types
         if max_points is None:
@@ -260,13 +260,14 @@ class AdaptiveSolver:
 
     def dual_problem(self, rule: Rule) -> DualProblem:
         """The problem on one rule."""
-        features = HostMatrix(self._factors, self.family.to_hidden(rule.latent))
+        shared = HostMatrix(self._factors, self.family.to_hidden(rule.latent))
+        features = for_outputs(shared, self.family.num_outputs)
         return DualProblem(self.family, rule, features, self.risk, float(self.problem.alpha))
 
     def marginal(self, dual: DualProblem, state: State) -> Marginal:
         """The measure of a state of `dual_problem`."""
         factors = self._factors
-        return dual.marginal(state, factors.types, state.dual_variables @ factors.pooling)
+        return dual.marginal(state, factors.types, factors.pooling.T.__matmul__)
 
     def _add_missed_modes(
         self, dual: DualProblem, state: State, min_mass: float, *, final: bool = False
@@ -303,12 +304,12 @@ class AdaptiveSolver:
         """The measure, θ and α of a solution that converged, or else those of the prior."""
         size = len(self.problem.labels)
         if init is None or not init.converged or init.method != "quadrature":
-            return None, np.zeros(size), 0.0
+            return None, np.zeros(size * self.family.num_outputs), 0.0
         marginal = marginal_of(init.measure)
         same = marginal.family == self.family and len(init.predictions) == size
         if not (same and np.array_equal(marginal.types, self.exact_factors.types)):
             raise InputError("init must be a solution for the same graphs, model and prior.")
-        return marginal, init.dual_variables, min(init.alpha, float(self.problem.alpha))
+        return marginal, init.dual_variables.ravel(), min(init.alpha, float(self.problem.alpha))
 
     def _solution(self, iterate: _Iterate) -> GibbsSolution:
         marginal, state, errors, gap, outcome = iterate
@@ -324,8 +325,8 @@ class AdaptiveSolver:
             message += f" {outcome.advice}{scaling_advice(self.problem)}"
         return GibbsSolution(
             measure=from_marginal(marginal, self.problem.schema, int(outcome.status)),
-            predictions=state.predictions,
-            dual_variables=state.dual_variables,
+            predictions=by_example(state.predictions, len(self.problem.labels)),
+            dual_variables=by_example(state.dual_variables, len(self.problem.labels)),
             alpha=alpha,
             risk=float(state.risk),
             kl=float(np.maximum(state.masses.kl, 0)),
@@ -377,7 +378,7 @@ def checked_tolerance(tolerance: float) -> float:
 def scaling_advice(problem: Problem) -> str:
     """A sentence to add to the message of a failure if the features are large, and else nothing."""
     types = require_factors(problem.embedding).on_host().types
-    scale = ExponentialFamily.of(problem.model, problem.prior).feature_scale(types)
+    scale = ExponentialFamily.of_problem(problem).feature_scale(types)
     if scale <= LARGE_SCALE:
         return ""
     return (
@@ -421,15 +422,18 @@ def induced_measure(
     """
     check_host_problem(problem)
     given = np.asarray(problem.predict(source) if isinstance(source, Measure) else source, float)
-    if given.shape != problem.labels.shape or not np.isfinite(given).all():
+    size, shape = len(problem.labels), (problem.num_outputs,) * (problem.num_outputs > 1)
+    if given.shape != (size, *shape) or not np.isfinite(given).all():
         raise InputError(
-            f"Expected {len(problem.labels)} finite predictions, one for each graph, and got an "
-            f"array of shape {given.shape}. Of replicas, take measure[r] or measure.pooled()."
+            f"Expected {size} finite predictions, one for each example, and got an array of "
+            f"shape {given.shape}. Of replicas, take measure[r] or measure.pooled()."
         )
-    risk, slopes, _ = host_risk(problem.loss, problem.labels, problem.counts)(given)
+    risk, slopes, curvatures = host_risk(problem.loss, problem.labels, problem.counts)(
+        given.ravel()
+    )
 
     def tangent(predictions: np.ndarray) -> tuple[Any, Any, Any]:
-        return risk + slopes @ (predictions - given), slopes, np.zeros_like(slopes)
+        return risk + slopes @ (predictions - given.ravel()), slopes, np.zeros_like(curvatures)
 
     # It is the Gibbs measure of the risk's tangent at m, whose minimum is the dual value.
     solver = AdaptiveSolver(problem, tangent, tolerance, max_points)

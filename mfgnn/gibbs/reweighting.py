@@ -5,21 +5,20 @@ with the features run on the device. The vectors between them, of one entry for 
 particle, are in float64 on the host.
 
 With S² = α·w·ℓ'' and K = Cov(Φ), the step is −S·(I + S·K·S)⁻¹·S⁻¹·r. In this form it is no
-difference of large terms, so float32 suffices where S·K·S has eigenvalues of 10⁹. Conjugate
-gradients invert the matrix, preconditioned by its estimate from a few hundred of the particles.
+difference of large terms, so float32 suffices where S·K·S has eigenvalues of 10⁹. That
+system is solved in newton_matrix.py.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg
 from jax.sharding import Mesh
 
-from mfgnn.arrays import conjugate_gradients, next_power_of_two
-from mfgnn.embedding.base import Embedding
+from mfgnn.arrays import next_power_of_two
+from mfgnn.embedding.base import Embedding, sum_outputs
 from mfgnn.embedding.factors import Factors
 from mfgnn.embedding.matrices import (
     BlockMatrix,
@@ -31,7 +30,9 @@ from mfgnn.embedding.matrices import (
 from mfgnn.gibbs.density import Density
 from mfgnn.gibbs.hmc import systematic_resample
 from mfgnn.gibbs.newton import DualProblem, Risk, State, prediction_scale
+from mfgnn.gibbs.newton_matrix import NewtonMatrix, varying_directions
 from mfgnn.gibbs.rules import Rule
+from mfgnn.model import blocks as block_diagonal
 
 # Entries of graphs × particles that are stored (1 GB). Other features are computed again each time.
 MAX_STORED = 2**28
@@ -43,8 +44,8 @@ _MAX_STEPS, _PATIENCE = 60, 6
 _ACCURACY = 1e-2
 # The preconditioner uses this many particles for each effective parameter, within these limits.
 _SKETCH_RATIO, _MIN_SKETCH, _MAX_SKETCH, _MAX_SKETCH_ENTRIES = 3, 128, 2048, 2**25
-# Newton's matrix takes no curvature below this share of the largest.
-_MIN_CURVATURE = 1e-3
+# The most rows of the preconditioner's matrix, where several outputs share the sketch.
+_MAX_ORDER = 4096
 # The risk of predictions that were summed in float32 is uncertain by about this share.
 _ROUNDING = 1e-5
 
@@ -104,6 +105,12 @@ class Reweighter:
     embedding: Embedding
     risk: Risk
     mesh: Mesh | None = None
+    num_outputs: int = 1
+
+    @property
+    def num_rows(self) -> int:
+        """The values of H at one point."""
+        return self.embedding.num_examples * self.num_outputs // self.density.num_copies
 
     @functools.cached_property
     def factors(self) -> Factors:
@@ -112,7 +119,7 @@ class Reweighter:
 
     def block(self, points: np.ndarray, log_weights: Any, num_before: int = 0) -> Block:
         """Its features are stored if they fit beside those of ``num_before`` other points."""
-        store = (num_before + len(points)) * self.embedding.num_examples <= MAX_STORED
+        store = (num_before + len(points)) * self.num_rows <= MAX_STORED
         params = self.density.params(points)
         features = output_matrix(self.embedding, params, store=store, mesh=self.mesh)
         return Block(points, np.broadcast_to(log_weights, len(points)), features)
@@ -122,16 +129,19 @@ class Reweighter:
         block = self.block(points, -np.log(len(points)), num_before)
         if source is None:
             return block
-        natural = BlockMatrix([block.features], self.mesh).rmatvec(source.dual_variables)
-        log_density = self.density.cumulants(natural)[0] - source.masses.log_normaliser
-        return block._replace(log_weights=block.log_weights - log_density)
+        return block._replace(log_weights=block.log_weights - self.log_ratios(block, source))
+
+    def log_ratios(self, block: Block, state: State) -> np.ndarray:
+        """log(m/π) at the points of a block, for the measure of a state."""
+        natural = self._features([block]).rmatvec(state.dual_variables)
+        return self.density.log_partition(natural) - state.masses.log_normaliser
 
     def weigh(self, blocks: Sequence[Block], before: Weighted | None) -> Weighted:
         """The blocks at the θ and α of another sample, or at the prior. Nothing is solved."""
         points, log_weights = (np.concatenate([x[part] for x in blocks]) for part in (0, 1))
         groups = np.concatenate([_groups(len(block.points)) for block in blocks])
         rule = Rule(points, log_weights, groups == np.arange(NUM_GROUPS)[:, None])
-        features = BlockMatrix([block.features for block in blocks], self.mesh)
+        features = self._features(blocks)
         dual = DualProblem(self.density, rule, features, self.risk, 0.0)
         if before is None:
             return Weighted(tuple(blocks), dual, dual.at(np.zeros(features.shape[0])))
@@ -163,11 +173,11 @@ class Reweighter:
         if near is not None:
             expanded = dual._replace(risk=_quadratic(near))
             start = _with_risk(state, expanded.risk)
-            state = _with_risk(_newton_step(expanded, start, sketch)[0], dual.risk)
+            state = _with_risk(self._newton_step(expanded, start, sketch)[0], dual.risk)
         objectives = []
         for _ in range(_MAX_STEPS):
             objectives.append(dual.objective(state))
-            new, is_full, num_parameters = _newton_step(dual, state, sketch)
+            new, is_full, num_parameters = self._newton_step(dual, state, sketch)
             shift, step = (
                 new.predictions - state.predictions,
                 new.dual_variables - state.dual_variables,
@@ -182,7 +192,8 @@ class Reweighter:
                 break
             if sketch.shape[1] < self._sketch_size(num_parameters, len(sample.points)):
                 sketch = self._sketch(Weighted(sample.blocks, dual, state, num_parameters))
-        decrement = abs(float(shift @ (step / alpha + state.curvatures * shift))) / 2
+        curved = block_diagonal.multiply(state.curvatures, shift)
+        decrement = abs(float(shift @ (step / alpha + curved))) / 2
         return Weighted(sample.blocks, dual, state, num_parameters, bool(solved), change, decrement)
 
     def deviations(self, sample: Weighted) -> Deviations:
@@ -194,69 +205,60 @@ class Reweighter:
         """
         dual, state = sample.dual, sample.state
         shares = dual.rule.masks @ state.masses.mass
-        sums = dual.features.matvec(dual.rule.masks * state.masses.first_moments)
-        root, invert, _ = _newton_matrix(dual, state, self._sketch(sample))
-        shifts = invert(root * (sums - shares[:, None] * state.predictions), 1e-5) / root
+        sums = dual.features.matvec(state.masses.scaled_first_moments(dual.rule.masks))
+        matrix = self._newton_matrix(dual, state, self._sketch(sample))
+        shifts = matrix.damped(sums - shares[:, None] * state.predictions, 1e-5)
         return Deviations(shifts, shares - 1 / NUM_GROUPS)
+
+    def _features(self, blocks: Sequence[Block]) -> FeatureMatrix:
+        return self.density.features(BlockMatrix([block.features for block in blocks], self.mesh))
 
     def _sketch_size(self, num_parameters: float, num_points: int) -> int:
         """A sketch of 4·√N particles costs only a few products with N, and may save dozens."""
-        largest = min(_MAX_SKETCH, _MAX_SKETCH_ENTRIES // self.embedding.num_examples)
-        wanted = max(np.nan_to_num(_SKETCH_RATIO * num_parameters), 4 * np.sqrt(num_points))
+        largest, copies = (
+            min(_MAX_SKETCH, _MAX_SKETCH_ENTRIES // self.num_rows),
+            self.density.num_copies,
+        )
+        if self.num_rows * copies > _MAX_ORDER:
+            largest = min(largest, _MAX_ORDER // copies)
+        wanted = max(
+            np.nan_to_num(_SKETCH_RATIO * num_parameters / copies), 4 * np.sqrt(num_points)
+        )
         return max(min(next_power_of_two(int(wanted)), largest), _MIN_SKETCH)
 
     def _sketch(self, sample: Weighted) -> np.ndarray:
         """U with U·Uᵀ ≈ E Φ·Φᵀ, from a subsample of the particles."""
-        moments = sample.state.masses.second_moments
+        moments = sum_outputs(sample.state.masses.second_moments) / self.density.num_copies
         size = self._sketch_size(sample.num_parameters, len(moments))
         chosen = systematic_resample(np.nan_to_num(moments) + 1e-300, size, 0.5)
         params = self.density.params(sample.points[chosen])
         columns = host_outputs(self.embedding, params).reshape(-1, size).astype(np.float64)
         return columns * np.sqrt(moments.sum() / size)
 
+    def _newton_step(
+        self, dual: DualProblem, state: State, sketch: np.ndarray
+    ) -> tuple[State, bool, float]:
+        """The next state, whether the step had full length, and the effective parameters."""
+        matrix = self._newton_matrix(dual, state, sketch)
+        direction = matrix.step(dual.residual(state), _ACCURACY)
+        new, found = dual.line_search(state, direction, 0.0, _rounding(state))
+        taken = np.linalg.norm(new.dual_variables - state.dual_variables)
+        # Only the slack lets so short a step pass.
+        if not found or (
+            taken < 1e-2 * np.linalg.norm(direction)
+            and dual.objective(new) >= dual.objective(state)
+        ):
+            return state, False, matrix.num_parameters
+        is_full = np.array_equal(new.dual_variables, state.dual_variables + direction)
+        return new, is_full, matrix.num_parameters
 
-def _newton_step(dual: DualProblem, state: State, sketch: np.ndarray) -> tuple[State, bool, float]:
-    """The next state, whether the step had full length, and the effective number of parameters."""
-    root, invert, num_parameters = _newton_matrix(dual, state, sketch)
-    # The residual of this system, divided by S, is the error that the step leaves in f.
-    direction = -root * invert(dual.residual(state) / root, _ACCURACY)
-    new, found = dual.line_search(state, direction, 0.0, _rounding(state))
-    taken = np.linalg.norm(new.dual_variables - state.dual_variables)
-    # Only the slack lets so short a step pass.
-    if not found or (
-        taken < 1e-2 * np.linalg.norm(direction) and dual.objective(new) >= dual.objective(state)
-    ):
-        return state, False, num_parameters
-    return new, np.array_equal(new.dual_variables, state.dual_variables + direction), num_parameters
+    def _newton_matrix(self, dual: DualProblem, state: State, sketch: np.ndarray) -> NewtonMatrix:
+        curvatures = dual.alpha * state.curvatures
+        return NewtonMatrix(curvatures, self._varying, dual.covariance(state), sketch)
 
-
-def _newton_matrix(
-    dual: DualProblem, state: State, sketch: np.ndarray
-) -> tuple[np.ndarray, Callable[[np.ndarray, float], np.ndarray], float]:
-    """S, a solver for I + S·K·S to a given accuracy, and the effective number of parameters."""
-    curvatures = dual.alpha * state.curvatures
-    root = np.sqrt(np.maximum(curvatures, _MIN_CURVATURE * curvatures.max() + 1e-30))
-    factor, covariance = np.nan_to_num(root[:, None] * sketch), dual.covariance(state)
-    is_wide = factor.shape[1] >= len(factor)
-    gram = factor @ factor.T if is_wide else factor.T @ factor
-    # The second term keeps the matrix positive definite in spite of rounding.
-    gram[np.diag_indices_from(gram)] += 1 + 1e-14 * gram.trace()
-    inverse_root = scipy.linalg.lapack.dtrtri(np.linalg.cholesky(gram), lower=True)[0]
-
-    def precondition(vectors: np.ndarray) -> np.ndarray:
-        if is_wide:
-            return vectors @ inverse_root.T @ inverse_root
-        return vectors - vectors @ factor @ inverse_root.T @ inverse_root @ factor.T
-
-    def invert(right: np.ndarray, accuracy: float) -> np.ndarray:
-        return conjugate_gradients(
-            lambda vectors: vectors + root * covariance(root * vectors),
-            right,
-            accuracy,
-            precondition=precondition,
-        )
-
-    return root, invert, float(len(gram) - np.square(inverse_root).sum())
+    @functools.cached_property
+    def _varying(self) -> np.ndarray:
+        return varying_directions(self.risk, self.embedding.num_examples, self.num_outputs)
 
 
 def _rounding(state: State) -> float:
@@ -269,7 +271,7 @@ def _quadratic(around: State) -> Risk:
 
     def risk(predictions: np.ndarray) -> tuple[Any, Any, Any]:
         shift = predictions - around.predictions
-        slopes = around.slopes + around.curvatures * shift
+        slopes = around.slopes + block_diagonal.multiply(around.curvatures, shift)
         return around.risk + (around.slopes + slopes) @ shift / 2, slopes, around.curvatures
 
     return risk

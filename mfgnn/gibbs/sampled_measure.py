@@ -11,7 +11,7 @@ import numpy as np
 
 from mfgnn.arguments import count
 from mfgnn.arrays import is_traced, is_tracing, namespace, pytree, take
-from mfgnn.embedding.base import Embedding, squeeze_outputs
+from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import decode_embedding, encode_embedding
 from mfgnn.embedding.matrices import output_matrix
 from mfgnn.errors import InputError
@@ -26,13 +26,14 @@ from mfgnn.gibbs.measure import (
     restored_status,
     stored_status,
 )
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.gibbs.rules import thin
+from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.schema import Schema
-from mfgnn.measure.base import embedding_for
+from mfgnn.measure.base import embedding_for, predict_in_parts
 from mfgnn.measure.covariance import Covariance
 from mfgnn.measure.encoding import nest, part
 from mfgnn.model.networks import Network
-from mfgnn.model.neuron import Params
+from mfgnn.model.neuron import Params, template_for
 from mfgnn.model.priors import Prior
 
 # Samples are moved in batches of one size, which is one compilation.
@@ -63,20 +64,19 @@ class SampledMeasure(GibbsMeasure):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
 
-    def predict(self, data: GraphDataset | Embedding) -> Any:
-        embedding, weights = embedding_for(self, data), self._masses.first_moments
-        predictions = _weighted_sum(self._density, embedding, self._support.points, weights)
+    def predict(self, data: Dataset | Embedding) -> Any:
+        points, weights = jnp.asarray(self._support.points), self._masses.first_moments
+        on_part = functools.partial(_weighted_sum, self._density, points, weights.astype("float32"))
+        predictions = predict_in_parts(self, data, on_part)
         return predictions if is_traced(predictions) else np.asarray(predictions, np.float64)
 
-    def covariance(self, data: GraphDataset | Embedding) -> Covariance:
-        embedding, points, masses = embedding_for(self, data), self._support.points, self._masses
-        limit = _MAX_TRACED if is_tracing() else _MAX_STORED
-        store = embedding.num_examples * len(points) <= limit
-        features = output_matrix(embedding, self._density.params(points), store=store)
-        moments = (
-            jnp.asarray(each, jnp.float32) for each in (masses.first_moments, masses.second_moments)
-        )
-        return Covariance(features, *moments)
+    def covariance(self, data: Dataset | Embedding) -> Covariance:
+        embedding, points, density = embedding_for(self, data), self._support.points, self._density
+        rows = embedding.num_examples * self._schema.num_outputs // density.num_copies
+        store = rows * len(points) <= (_MAX_TRACED if is_tracing() else _MAX_STORED)
+        features = density.features(output_matrix(embedding, density.params(points), store=store))
+        masses = jax.tree.map(lambda each: jnp.asarray(each, jnp.float32), self._masses)
+        return masses.covariance(features)
 
     def sample(self, key: jax.Array, n: int) -> Params:
         if is_traced(self, key):
@@ -99,7 +99,7 @@ class SampledMeasure(GibbsMeasure):
         support = self._support
         shape: tuple[int, ...] = (-1,)
         if isinstance(self.model, Network):
-            size = self.model.dimension(self._num_features) + 1
+            size = template_for(self.model, self._schema).size
             if np.shape(params)[-1:] != (size,):
                 raise InputError(
                     f"A neuron has {size} parameters, but these are {np.shape(params)}."
@@ -128,7 +128,8 @@ class SampledMeasure(GibbsMeasure):
         schema: Schema | None,
     ) -> "SampledMeasure":
         status, stored = restored_status(settings), [arrays[name] for name in Support._fields[:-1]]
-        embedding = decode_embedding(model, part("examples", arrays), len(stored[-1]))
+        size = len(stored[-1]) // (schema.num_outputs if schema else 1)
+        embedding = decode_embedding(model, part("examples", arrays), size)
         measure = cls((*stored, embedding), model, prior, schema, status)
         if stored[0].shape[1] != measure._density.dimension:
             raise InputError(
@@ -148,13 +149,13 @@ class SampledMeasure(GibbsMeasure):
         return Support(*self._arrays)
 
     @property
-    def _num_features(self) -> int:
+    def _schema(self) -> Schema:
         assert self.schema is not None
-        return self.schema.num_features
+        return self.schema
 
     @property
     def _density(self) -> Density:
-        return _density_of(self.model, self.prior, self._num_features)
+        return _density_of(self.model, self.prior, self._schema)
 
     @property
     def _masses(self) -> PointMasses:
@@ -162,7 +163,7 @@ class SampledMeasure(GibbsMeasure):
 
     def _natural_params_at(self, points: Any) -> Any:
         support = self._support
-        return _potential(support.embedding, self._density.params(points), support.dual_variables)
+        return _natural_params(self._density, support.embedding, support.dual_variables, points)
 
     def _merged(self, other: GibbsMeasure) -> tuple[PointMasses, PointMasses, Any]:
         density, numpy = self._density, namespace(self._arrays[1], other._arrays[1])
@@ -179,8 +180,8 @@ class SampledMeasure(GibbsMeasure):
         mine = numpy.concatenate([natural, numpy.asarray(self._natural_params_at(their_points))])
         theirs = numpy.concatenate([numpy.asarray(on_mine), their_natural])
         log_densities = (
-            density.cumulants(mine)[0] - self.log_normaliser,
-            density.cumulants(theirs)[0] - other.log_normaliser,
+            density.log_partition(mine) - self.log_normaliser,
+            density.log_partition(theirs) - other.log_normaliser,
         )
         merged = merged_log_weights((log_weights, their_weights), log_densities)
         return (
@@ -197,27 +198,45 @@ def stored_class(settings: Mapping[str, Any]) -> type[GibbsMeasure]:
 
 def padded(measure: SampledMeasure, size: int) -> SampledMeasure:
     """The same measure on this many points, of which the new ones have no weight."""
-    support: Any = measure._support
-    extra = size - len(support.points)
-    longer = support._replace(
-        points=np.pad(support.points, ((0, extra), (0, 0)), "edge"),
-        log_weights=np.pad(support.log_weights, (0, extra), constant_values=-math.inf),
-        natural_params=np.pad(support.natural_params, (0, extra), "edge"),
-    )
-    return SampledMeasure(longer, measure.model, measure.prior, measure.schema, measure._status)
+    log_weights = measure._support.log_weights
+    longer = np.pad(log_weights, (0, size - len(log_weights)), constant_values=-math.inf)
+    return _on_points(measure, np.minimum(np.arange(size), len(log_weights) - 1), longer)
+
+
+def thinned(measure: SampledMeasure, size: int) -> SampledMeasure:
+    """The measure on this many of its points, with about the same averages. It runs on the host."""
+    mass = np.asarray(measure._masses.mass)
+    if len(mass) <= size:
+        return measure
+    chosen, new = thin(mass, size)
+    log_weights = measure._support.log_weights[chosen] + np.log(new / mass[chosen])
+    return padded(_on_points(measure, chosen, log_weights), size)
+
+
+def _on_points(measure: SampledMeasure, chosen: np.ndarray, log_weights: Any) -> SampledMeasure:
+    points, _, natural_params, *rest = measure._support
+    support = Support(points[chosen], log_weights, natural_params[chosen], *rest)
+    return SampledMeasure(support, measure.model, measure.prior, measure.schema, measure._status)
 
 
 @functools.lru_cache(maxsize=64)
-def _density_of(model: Any, prior: Prior, num_features: int) -> Density:
-    return density_of(model, prior, num_features)
+def _density_of(model: Any, prior: Prior, schema: Schema) -> Density:
+    return density_of(model, prior, schema)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _weighted_sum(density: Density, embedding: Embedding, points: Any, weights: Any) -> jax.Array:
-    sums = embedding.weighted_sum(density.params(points), weights.astype(jnp.float32))
-    return squeeze_outputs(sums)
+def _weighted_sum(density: Density, points: Any, weights: Any, embedding: Embedding) -> jax.Array:
+    return density.weighted_sum(embedding, points, weights)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _natural_params(
+    density: Density, embedding: Embedding, dual_variables: Any, points: Any
+) -> Any:
+    return density.natural_params(embedding, dual_variables.astype(jnp.float32), points)
 
 
 @jax.jit
 def _potential(embedding: Embedding, params: Params, dual_variables: Any) -> jax.Array:
-    return embedding.potential(params, dual_variables.astype(jnp.float32)[:, None])
+    cotangent = dual_variables.astype(jnp.float32).reshape(embedding.num_examples, -1)
+    return embedding.potential(params, cotangent)

@@ -27,7 +27,6 @@ from mfgnn.gibbs.marginal import Marginal
 from mfgnn.gibbs.mode_sampling import Gaussians, with_missed_modes
 from mfgnn.gibbs.modes import find_narrow_modes
 from mfgnn.gibbs.reweighting import NUM_GROUPS, Reweighter, Weighted
-from mfgnn.model.networks import constant_feature
 from mfgnn.model.priors import Gaussian
 
 MIN_EFFECTIVE_SHARE = 0.4
@@ -195,8 +194,7 @@ def as_marginal(reweighter: Reweighter, sample: Weighted) -> Marginal | None:
     return Marginal(
         family,
         factors.types,
-        state.dual_variables @ factors.pooling,
-        constant_feature(family.model) * state.dual_variables.sum(),
+        *family.ridge_terms(state.dual_variables, factors.pooling.T.__matmul__),
         sample.points.astype(np.float64),
         log_weights,
         natural,

@@ -45,8 +45,8 @@ class GibbsSolution:
 
     Attributes:
         measure: m.
-        predictions: f_m on each graph of the problem.
-        dual_variables: θ in m ∝ π·exp(θ·Φ), one for each graph.
+        predictions: f_m on each example of the problem, with a last axis for several outputs.
+        dual_variables: θ in m ∝ π·exp(θ·Φ), in the shape of the predictions.
         alpha: α.
         risk: R(m).
         kl: KL(m‖π).

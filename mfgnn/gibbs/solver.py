@@ -203,7 +203,7 @@ class _Solver:
         init: GibbsSolution | None = None,
     ) -> None:
         check_host_problem(problem)
-        check_convex(problem.loss, problem.labels)
+        check_convex(problem)
         self.problem, self.method, self.last = problem, choose("method", method, METHODS), init
         self.key = optional(lambda _, key: random_key(key))("key", key)
         self.tolerance, self.max_points = tolerance, max_points
@@ -215,7 +215,9 @@ class _Solver:
         is_default = isinstance(tolerance, _Default)
         if not is_default:
             self.options["tolerance"] = positive_finite("tolerance", tolerance)
-        if self.method == "auto" and why_unsupported(problem.model, problem.prior):
+        if self.method == "auto" and why_unsupported(
+            problem.model, problem.prior, problem.num_outputs
+        ):
             self.method = "particles"
         elif self.method == "auto":
             is_precise = not is_default and tolerance < _MIN_PARTICLE_TOLERANCE

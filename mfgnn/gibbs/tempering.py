@@ -47,7 +47,7 @@ def induced_predictions(
 ) -> Float[Array, " graphs"]:
     """E Φ under the induced measure, or NaN if `MAX_STAGES` stages do not reach it."""
     embedding, prior = problem.embedding, problem.prior
-    density, dual_variables = joint_density(take(like, 0), prior), -squeeze_outputs(cotangent)
+    density, dual_variables = joint_density(take(like, 0), prior), -cotangent.ravel()
     root = jnp.full(density.dimension, stiffnesses(prior) ** -0.5, jnp.float32)
 
     def energy(points: Points) -> jax.Array:

@@ -12,7 +12,8 @@ import numpy as np
 
 from mfgnn.arguments import count
 from mfgnn.arrays import only_if
-from mfgnn.embedding.matrices import pooled_features, require_factors
+from mfgnn.embedding.base import squeeze_outputs
+from mfgnn.embedding.matrices import for_outputs, pooled_features, require_factors
 from mfgnn.errors import InputError, warn
 from mfgnn.gibbs.adaptation import RuleBuilder
 from mfgnn.gibbs.marginal import LARGE_SCALE, ExponentialFamily, Marginal
@@ -113,8 +114,8 @@ class Exact(Learner):
             ConvergenceWarning: If no rule of at most ``max_points`` reaches the tolerance.
         """
         check_host_problem(problem)
-        family = ExponentialFamily.of(problem.model, problem.prior)
-        check_convex(problem.loss, problem.labels)
+        family = ExponentialFamily.of_problem(problem)
+        check_convex(problem)
         rule, error = _tune_rule(problem, numpy_generator(key), self.tolerance, self.max_points)
         if not error <= self.tolerance:
             warn(
@@ -137,7 +138,7 @@ class Exact(Learner):
         Returns:
             The problem to give to `fit`. Its counts and α may be replaced first.
         """
-        rule, family = self._rule_for(problem), ExponentialFamily.of(problem.model, problem.prior)
+        rule, family = self._rule_for(problem), ExponentialFamily.of_problem(problem)
         if family.has_large_features(require_factors(problem.embedding).on_host().types):
             # A skeleton is fitted where the rule has its weight, and would hide narrow modes.
             return problem
@@ -179,26 +180,28 @@ class Exact(Learner):
         return learner
 
     def _rule_for(self, problem: Problem) -> Rule:
-        family = ExponentialFamily.of(problem.model, problem.prior)
+        family = ExponentialFamily.of_problem(problem)
         if self._rule is None:
             raise InputError("Exact has no rule yet: use learner = Exact().tune(problem, key).")
         dimension = family.model.dimension(problem.schema.num_features)
         if (family, dimension) != (self._family, self._rule.latent.shape[-1]):
             raise InputError(
-                "This Exact was tuned for another model, prior or feature count. Tune it again."
+                "This Exact was tuned for another model, prior or shape of data. Tune it again."
             )
         return self._rule
 
 
 @functools.partial(jax.jit, static_argnames=("tolerance", "checks_narrow_modes"))
 def _fit(rule: Rule, problem: Problem, tolerance: float, checks_narrow_modes: bool) -> Fit:
-    family = ExponentialFamily.of(problem.model, problem.prior)
+    family = ExponentialFamily.of_problem(problem)
     rule = Rule(*(jnp.asarray(part, float) for part in rule))
-    features = pooled_features(family.model, problem.embedding, family.to_hidden(rule.latent))
+    shared = pooled_features(family.model, problem.embedding, family.to_hidden(rule.latent))
+    features = for_outputs(shared, family.num_outputs)
     risk = functools.partial(risk_and_derivatives, problem.loss, problem.labels, problem.counts)
     dual = DualProblem(family, rule, features, risk, jnp.asarray(problem.alpha, float))
 
-    start = dual.at(jnp.zeros(problem.embedding.num_examples), jnp.zeros(len(rule.latent)))
+    natural_params = squeeze_outputs(jnp.zeros((len(rule.latent), family.num_outputs)))
+    start = dual.at(jnp.zeros(features.shape[0]), natural_params)
     precision = 1e-7 if rule.latent.dtype == jnp.float64 else tolerance / 10
     state, solved = dual.solve(start, precision=precision, gap=math.inf)
     if rule.latent.dtype != jnp.float64:
@@ -207,8 +210,7 @@ def _fit(rule: Rule, problem: Problem, tolerance: float, checks_narrow_modes: bo
     error, factors = dual.errors(state).predictions, require_factors(problem.embedding)
 
     def marginal_at(state: State) -> Marginal:
-        coefficients = factors.pooling.unpool(state.dual_variables[:, None])[:, 0]
-        return dual.marginal(state, factors.types, coefficients)
+        return dual.marginal(state, factors.types, factors.pooling.unpool)
 
     if checks_narrow_modes:
         induced, generator = marginal_at(dual.induced(state)), np.random.default_rng(0)

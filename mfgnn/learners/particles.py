@@ -101,7 +101,7 @@ class Particles(Learner):
             raise InputError(
                 "Particles runs on the host. Under jit or vmap, use Exact or Langevin."
             )
-        check_convex(problem.loss, problem.labels)
+        check_convex(problem)
         solver = ParticleSolver(problem, numpy_generator(key), **dataclasses.asdict(self))
         with jax.set_mesh(None):
             return solver.solve(float(problem.alpha), Progress("", enabled=False))

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from mfgnn.arguments import count
@@ -260,5 +261,7 @@ def _paper_init(problem: Problem, key: jax.Array, num_particles: int) -> jax.Arr
     hidden, output = num_particles**-0.5, 1.0
     if isinstance(model, GCN):
         hidden, output = math.sqrt(6 / (dimension + num_particles)), num_particles**-0.5
-    limits = join(jnp.full(dimension, hidden, jnp.float32), output)
+    limits = jnp.asarray(
+        join(np.full(dimension, hidden), np.full(problem.num_outputs, output)), "float32"
+    )
     return limits * jax.random.uniform(key, (num_particles, len(limits)), jnp.float32, -1, 1)

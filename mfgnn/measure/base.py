@@ -1,20 +1,23 @@
 """The interface that a cloud, a time average and the exact Gibbs measure share."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
 import numpy as np
 
+from mfgnn.arrays import is_traced, namespace
 from mfgnn.embedding.base import Embedding
-from mfgnn.embedding.embed import embed
+from mfgnn.embedding.embed import embed, embed_in_parts
 from mfgnn.errors import InputError
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.schema import Schema, Symbol
 from mfgnn.graphs.targets import class_names
 from mfgnn.measure.covariance import Covariance
-from mfgnn.model.losses import Loss, as_loss
+from mfgnn.model.losses import Loss
 from mfgnn.model.neuron import Model, Params
+from mfgnn.model.tasks import as_loss, for_schema
 from mfgnn.status import Status
 
 
@@ -43,56 +46,59 @@ class Measure(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def predict(self, data: GraphDataset | Embedding) -> Any:
+    def predict(self, data: Dataset | Embedding) -> Any:
         """Computes the predictions f_m.
 
         Args:
-            data: Graphs with the feature columns of the training data.
+            data: Graphs or nodes with the feature columns of the training data.
 
         Returns:
-            One prediction for each graph, after the axis of replicas if there is one.
+            One prediction for each example, after the axis of replicas if there is one. For more
+            than two classes, or several targets, a last axis holds the outputs.
         """
 
-    def predict_classes(self, data: GraphDataset, *, loss: Loss | str = "logistic") -> np.ndarray:
+    def predict_classes(self, data: Dataset, *, loss: Loss | str = "logistic") -> np.ndarray:
         """Predicts classes, under the names that they had in the training data.
 
         Args:
-            data: Graphs with the feature columns of the training data. They need no labels.
+            data: Examples with the feature columns of the training data. They need no labels.
             loss: The loss that the measure was trained with.
 
         Returns:
-            One of ``schema.classes`` for each graph.
+            One of ``schema.classes`` for each example.
         """
-        labels = as_loss(loss).predicted_label(np.asarray(self.predict(data)))
-        return class_names(self._classes(), np.asarray(labels))
+        classes, matched = self._classes_and(loss)
+        labels = matched.predicted_label(np.asarray(self.predict(data)))
+        return class_names(classes, np.asarray(labels))
 
-    def predict_proba(self, data: GraphDataset, *, loss: Loss | str = "logistic") -> np.ndarray:
+    def predict_proba(self, data: Dataset, *, loss: Loss | str = "logistic") -> np.ndarray:
         """Predicts the probability of each class.
 
         Args:
-            data: Graphs with the feature columns of the training data. They need no labels.
+            data: Examples with the feature columns of the training data. They need no labels.
             loss: The loss that the measure was trained with. It must define probabilities.
 
         Returns:
-            Graphs × classes, in the order of ``schema.classes``.
+            Examples × classes, in the order of ``schema.classes``.
         """
-        self._classes()
-        return as_loss(loss).probabilities(np.asarray(self.predict(data), np.float64))
+        _, matched = self._classes_and(loss)
+        return matched.probabilities(np.asarray(self.predict(data), np.float64))
 
-    def _classes(self) -> tuple[Symbol, ...]:
+    def _classes_and(self, loss: Loss | str) -> tuple[tuple[Symbol, ...], Loss]:
         if self.schema is None or self.schema.classes is None:
             raise InputError("This measure was not trained on classes. Use predict.")
-        return self.schema.classes
+        return self.schema.classes, for_schema(as_loss(loss), self.schema)
 
     @abc.abstractmethod
-    def covariance(self, data: GraphDataset | Embedding) -> Covariance:
+    def covariance(self, data: Dataset | Embedding) -> Covariance:
         """The covariance Cov_m(Φ(w, X_i), Φ(w, X_j)) between graphs, as an operator.
 
         Args:
-            data: Graphs with the feature columns of the training data.
+            data: Graphs or nodes with the feature columns of the training data.
 
         Returns:
-            An operator with ``shape``, ``@``, ``diagonal()`` and ``todense()``.
+            An operator with ``shape``, ``@``, ``diagonal()`` and ``todense()``. With C outputs,
+            row i·C + c is output c of example i.
         """
 
     @abc.abstractmethod
@@ -115,12 +121,29 @@ class HasMeasure(Protocol):
     def measure(self) -> Measure: ...
 
 
-def embedding_for(measure: Measure, data: GraphDataset | Embedding) -> Embedding:
-    """The kernel of the measure's model on these graphs, if they are like its training data."""
+def embedding_for(measure: Measure, data: Dataset | Embedding) -> Embedding:
+    """The kernel of the measure's model on these examples, if they are like its training data."""
+    return data if isinstance(data, Embedding) else embed(measure.model, _checked(measure, data))
+
+
+def predict_in_parts(
+    measure: Measure, data: Dataset | Embedding, predict: Callable[[Embedding], Any]
+) -> Any:
+    """``predict`` of `embedding_for`, for a part of a large node task at a time."""
     if isinstance(data, Embedding):
-        return data
-    if not isinstance(data, GraphDataset):
-        raise InputError(f"Expected a GraphDataset, not {type(data).__name__}.")
+        return predict(data)
+    parts = [predict(part) for part in embed_in_parts(measure.model, _checked(measure, data))]
+    if len(parts) == 1:
+        return parts[0]
+    numpy, axis = namespace(parts), 0 if measure.num_replicas is None else 1
+    # NumPy joins them, since each number of parts would be a compilation.
+    joined = numpy.concatenate(parts, axis) if is_traced(parts) else np.concatenate(parts, axis)
+    return numpy.asarray(joined.take(np.arange(len(data)), axis))
+
+
+def _checked(measure: Measure, data: Dataset) -> Dataset:
+    if not isinstance(data, Dataset):
+        raise InputError(f"Expected a GraphDataset or a NodeDataset, not {type(data).__name__}.")
     if measure.schema is not None:
         measure.schema.check_compatible(data.schema, targets=False)
-    return embed(measure.model, data)
+    return data

@@ -13,11 +13,11 @@ from mfgnn.arrays import namespace, take
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.matrices import centred_outputs
 from mfgnn.errors import InputError
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.schema import Schema
-from mfgnn.measure.base import Measure, embedding_for
+from mfgnn.measure.base import Measure, embedding_for, predict_in_parts
 from mfgnn.measure.covariance import Covariance
-from mfgnn.model.networks import Network, join
+from mfgnn.model.networks import Network, join, raw_output_weight
 from mfgnn.model.neuron import Model, Params, as_params, particle_template
 from mfgnn.status import Status
 
@@ -35,9 +35,9 @@ class ParticleCloud(Measure):
 
     Args:
         model: The neuron.
-        params: For `GCN` and `MPGNN`, an array of particles × (dim + 1) with u first and b last.
-            For a `Neuron`, its pytree with a leading axis of particles. A further leading axis
-            holds replicas.
+        params: For `GCN` and `MPGNN`, an array of particles × (dim + outputs) with u first and b
+            last. For a `Neuron`, its pytree with a leading axis of particles. A further leading
+            axis holds replicas.
         schema: The ``schema`` of the training data; other data is then checked against it.
 
     Examples:
@@ -77,8 +77,10 @@ class ParticleCloud(Measure):
     def num_replicas(self) -> int | None:
         return self._leading[0] if len(self._leading) == 2 else None
 
-    def predict(self, data: GraphDataset | Embedding) -> jax.Array:
-        embedding = self._embedded(data)
+    def predict(self, data: Dataset | Embedding) -> jax.Array:
+        return predict_in_parts(self, self._checked(data), self._predict)
+
+    def _predict(self, embedding: Embedding) -> jax.Array:
         # Risk, accuracy and gap each ask for the same predictions, which can take seconds.
         known = vars(self).setdefault("_predictions", weakref.WeakKeyDictionary())
         if embedding in known:
@@ -88,9 +90,9 @@ class ParticleCloud(Measure):
             known[embedding] = predictions
         return predictions
 
-    def covariance(self, data: GraphDataset | Embedding) -> Covariance:
+    def covariance(self, data: Dataset | Embedding) -> Covariance:
         self._require_single("covariance")
-        features = centred_outputs(self._embedded(data), self.params)
+        features = centred_outputs(embedding_for(self, self._checked(data)), self.params)
         size, dtype = self.num_particles, self._first.dtype
         masses = namespace(features).full(size, 1 / size, dtype)
         return Covariance(features, masses, masses)
@@ -154,28 +156,35 @@ class ParticleCloud(Measure):
         if self.num_replicas is not None:
             raise InputError(f"{action} needs one measure: select measure[r] or use .pooled().")
 
-    def _embedded(self, data: GraphDataset | Embedding) -> Embedding:
-        embedding = embedding_for(self, data)
-        if isinstance(data, GraphDataset):
-            self.check_features(data.num_features)
-        return embedding
+    def _checked(self, data: Dataset | Embedding) -> Dataset | Embedding:
+        if isinstance(data, Dataset):
+            if self.schema is not None:
+                self.schema.check_compatible(data.schema, targets=False)
+            self._check_shapes(data.num_features, (self.schema or data.schema).num_outputs, 1)
+        return data
 
-    def check_features(self, num_features: int) -> None:
+    def check_features(self, num_features: int, *, num_outputs: int | None = None) -> None:
         """Checks that the particles have the shape that some graphs need.
 
         Args:
             num_features: The number of feature columns of the graphs.
+            num_outputs: The number of outputs; by default one, or as many as ``schema`` has.
 
         Raises:
             ValueError: If they do not.
         """
-        template = particle_template(self.model, num_features)
-        needed = [leaf.shape for leaf in jax.tree.leaves(template)]
+        by_default = self.schema.num_outputs if self.schema else 1, 1
+        self._check_shapes(num_features, *([num_outputs] if num_outputs else by_default))
+
+    def _check_shapes(self, num_features: int, *numbers_of_outputs: int) -> None:
+        templates = (particle_template(self.model, num_features, n) for n in numbers_of_outputs)
+        needed = [[leaf.shape for leaf in jax.tree.leaves(each)] for each in templates]
         given = [leaf.shape[len(self._leading) :] for leaf in jax.tree.leaves(self.params)]
-        if needed != given:
+        if given not in needed:
+            outputs = f" and {numbers_of_outputs[0]} outputs" * (numbers_of_outputs[0] > 1)
             raise InputError(
-                f"Graphs with {num_features} feature columns need particles of shape "
-                f"{', '.join(map(str, needed))}, but these have {', '.join(map(str, given))}."
+                f"Graphs with {num_features} feature columns{outputs} need particles of shape "
+                f"{', '.join(map(str, needed[0]))}, but these have {', '.join(map(str, given))}."
             )
 
 
@@ -200,7 +209,8 @@ def from_weights(
     Args:
         model: The `GCN` or `MPGNN` whose filter, readout and activation the network had.
         hidden: Width × dim, as PyTorch stores a linear layer. Transpose a Flax kernel.
-        output: One weight for each hidden unit. The network has no biases.
+        output: One weight for each hidden unit, or outputs × width for several. The network has no
+            biases.
         divided_by_width: Whether the network divided its output by its width.
 
     Returns:
@@ -209,20 +219,19 @@ def from_weights(
     if not isinstance(model, Network):
         raise InputError("For a neuron of your own, stack its parameters into a ParticleCloud.")
     hidden, output = np.asarray(hidden, np.float64), np.asarray(output, np.float64)
-    if hidden.ndim != 2 or output.size != len(hidden):
+    raw = output.T if output.ndim == 2 and output.size != len(hidden) else output.reshape(-1, 1)
+    if hidden.ndim != 2 or len(raw) != len(hidden):
         raise InputError(
-            f"hidden must have one row for each of the {output.size} output weights, "
+            f"hidden must have one row for each of the {len(raw)} output weights, "
             f"not shape {hidden.shape}."
         )
-    raw = output.reshape(-1, 1) * (1 if divided_by_width else output.size)
-    if (bound := model.output_bound) is not None:
-        if (largest := np.abs(raw).max()) >= bound:
-            raise InputError(
-                f"An output weight of {largest:.3g} is beyond the model's bound of {bound:g}. "
-                "Use output_bound=None."
-            )
-        raw = bound * np.arctanh(raw / bound)
-    return ParticleCloud(model, join(hidden, raw))
+    raw = raw * (1 if divided_by_width else len(raw))
+    if (bound := model.output_bound) is not None and (largest := np.abs(raw).max()) >= bound:
+        raise InputError(
+            f"An output weight of {largest:.3g} is beyond the model's bound of {bound:g}. "
+            "Use output_bound=None."
+        )
+    return ParticleCloud(model, join(hidden, raw_output_weight(model, raw)))
 
 
 def with_status(cloud: Cloud, status: Status | str) -> Cloud:

@@ -18,7 +18,8 @@ class Covariance:
     """Cov_m(Φ(w, X_i), Φ(w, X_j)) as an operator: the matrix is never formed.
 
     For Φ = a·H at points of mass μ, it is H·diag(μ·E a²)·Hᵀ − f fᵀ with f = H·(μ·E a). A cloud has
-    a = 1. Results are JAX arrays, except those of an exact measure in NumPy float64.
+    a = 1. Results are JAX arrays, except those of an exact measure in NumPy float64. With C outputs
+    there are C rows for each example, side by side.
     """
 
     features: FeatureMatrix
@@ -26,6 +27,8 @@ class Covariance:
     """μ·E a at each point."""
     second_moments: Any
     """μ·E a² at each point."""
+    means: Any = None
+    """E a, if the moments have a last axis of outputs, whose weights are independent at a point."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -40,9 +43,15 @@ class Covariance:
     def apply(self, rows: Any) -> Any:
         """The product with vectors along the last axis, in the caller's own NumPy or JAX."""
         values = self.features.rmatvec(rows)
+        first, second = self.first_moments, self.second_moments
         # As a sum of products, jaxlib 0.10.2 can compile this wrongly.
-        mean = matmul(values, self.first_moments)[..., None]
-        return self.features.matvec(self.second_moments * values - self.first_moments * mean)
+        mean = matmul(values.reshape(*rows.shape[:-1], -1), first.ravel())[..., None]
+        if self.means is None:
+            return self.features.matvec(second * values - first * mean)
+        along = (self.means * values).sum(axis=-1) - mean
+        return self.features.matvec(
+            (second - first * self.means) * values + first * along[..., None]
+        )
 
     def diagonal(self) -> Any:
         """The variance of Φ on each example."""
@@ -64,7 +73,7 @@ class Covariance:
 def _product(covariance: Covariance, vectors: Any) -> Any:
     if vectors.ndim == 1:
         return covariance.apply(vectors)
-    rows, size = vectors.T, max(_BLOCK_SIZE // covariance.features.shape[1], 1)
+    rows, size = vectors.T, max(_BLOCK_SIZE // covariance.first_moments.size, 1)
     blocks = [covariance.apply(rows[start : start + size]) for start in range(0, len(rows), size)]
     return namespace(blocks).concatenate(blocks).T
 

@@ -1,5 +1,8 @@
 """A cloud as a Flax NNX module."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import jraph
@@ -10,6 +13,7 @@ from mfgnn.embedding.base import equal_masses
 from mfgnn.embedding.tiles import particles_per_tile, sum_tiles
 from mfgnn.errors import InputError
 from mfgnn.measure.cloud import ParticleCloud
+from mfgnn.model.networks import Network
 from mfgnn.model.neuron import Params
 
 
@@ -35,21 +39,25 @@ class CloudModule(nnx.Module):
         """
         return jax.tree.unflatten(self.structure, [leaf[...] for leaf in self.particles])
 
-    def __call__(self, graphs: jraph.GraphsTuple) -> jax.Array:
+    def __call__(self, graphs: jraph.GraphsTuple, *, per_node: bool = False) -> jax.Array:
         """Computes the predictions.
 
         Args:
             graphs: A batch, padded or not, whose edges are listed once in each direction and that
                 has no self-loops, as ``data.to_jraph()`` gives.
+            per_node: Whether a built-in network predicts each node, as in a node task.
 
         Returns:
-            One prediction for each graph.
+            One prediction for each graph or node, with a last axis of outputs if there are several.
         """
         cloud, graphs = self.to_cloud(), jax.tree.map(jnp.asarray, graphs)
         cloud.check_features(graphs.nodes.shape[-1])
+        apply: Any = cloud.model.apply
+        if per_node and isinstance(cloud.model, Network):
+            apply = functools.partial(apply, per_node=True)
 
         def on_tile(tile: Params, masses: jax.Array) -> jax.Array:
-            return matmul(masses, jax.vmap(cloud.model.apply, (0, None))(tile, graphs))
+            return matmul(jax.vmap(apply, (0, None), -1)(tile, graphs), masses)
 
         size = particles_per_tile(len(graphs.nodes) + len(graphs.senders))
         return sum_tiles(on_tile, cloud.params, equal_masses(cloud.params), size)

@@ -13,13 +13,17 @@ from mfgnn.arrays import is_traced
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import embed
 from mfgnn.errors import InputError, warn
-from mfgnn.graphs.dataset import GraphDataset, with_numeric_targets
+from mfgnn.graphs.base import Dataset, with_numeric_targets
+from mfgnn.graphs.schema import Schema
+from mfgnn.graphs.targets import class_names
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.target import Target, risk_slopes
-from mfgnn.model.losses import Logistic, Loss, MarginLoss, as_loss, labelled_for
-from mfgnn.model.neuron import Model, Params, initial_params, particle_template
+from mfgnn.model.losses import Logistic, Loss, MarginLoss
+from mfgnn.model.neuron import Model, Neuron, Params, initial_params, template_for
 from mfgnn.model.priors import Gaussian, Prior, num_coordinates
+from mfgnn.model.tasks import as_loss, task_of
+from mfgnn.model.vector_losses import VectorLoss
 
 _LEAVES = ("embedding", "labels", "counts", "alpha")
 _STRUCTURE = ("model", "prior", "loss", "schema")
@@ -35,16 +39,22 @@ class Problem:
         V(m) = R(m) + KL(m‖π)/α,    R(m) = (1/n) Σ_i counts_i·ℓ(f_m(X_i), y_i).
 
     A problem is a pytree. The embedded graphs, labels, counts and α are its leaves, so changing
-    them compiles nothing. The `GraphDataset` itself stays on the host, outside transformations.
+    them compiles nothing. The data set itself stays on the host, outside transformations.
+
+    The model has one output for each class if there are more than two, and for each real target.
+    Examples without a label are left out of ``problem.data``, and so of the predictions on it.
 
     Args:
-        data: The graphs and their labels. Two classes are coded as ±1. With any loss but the
-            logistic one, other numeric labels are real-valued targets, in ``problem.data`` too.
+        data: A `GraphDataset` or a `NodeDataset`. With a loss of one output other than the
+            logistic one, two classes are coded as ±1 and other numeric classes are real-valued
+            targets, in ``problem.data`` too.
         model: `GCN`, `MPGNN` or a `Neuron`.
         alpha: The inverse temperature α.
         prior: π; by default ``Gaussian(std=1.0)``.
-        loss: ``"logistic"``, ``"squared"``, a `Loss`, or a function of one prediction and label.
-        counts: How often each graph is in the sample; n is their sum. By default, once.
+        loss: ``"logistic"``, which becomes ``"softmax"`` for more than two classes; ``"squared"``;
+            a `Loss`; or a function of one prediction and label. For several outputs, that function
+            may take them all, with the index of the class or the vector of targets.
+        counts: How often each example is in the sample; n is their sum. By default, once.
 
     Examples:
         >>> data = mf.CorePeriphery().sample(jax.random.key(0), 20)
@@ -62,7 +72,7 @@ class Problem:
 
     def __init__(
         self,
-        data: GraphDataset,
+        data: Dataset,
         model: Model,
         alpha: Any,
         *,
@@ -76,29 +86,39 @@ class Problem:
 
     def _build(
         self,
-        data: GraphDataset,
+        data: Dataset,
         model: Model,
         alpha: Any,
         prior: Prior,
         loss: Loss | str | Callable[[Any, Any], jax.Array],
         counts: ArrayLike | None = None,
     ) -> None:
-        if not isinstance(data, GraphDataset) or len(data) == 0:
-            raise InputError(f"data must be a GraphDataset with at least one graph, not {data!r}.")
+        if not isinstance(data, Dataset):
+            raise InputError(f"data must be a GraphDataset or a NodeDataset, not {data!r}.")
         if not isinstance(model, Model):
             raise InputError(f"model must be GCN(), MPGNN() or a Neuron, not {model!r}.")
         self.alpha = _checked_alpha(alpha)
-        self.prior = _checked_prior(prior, model, data.num_features)
-        self.loss = hashable("loss", as_loss(loss))
-        labelled = labelled_for(self.loss, data)
+        self._given_loss = hashable("loss", as_loss(loss))
+        if not (known := data.is_labelled).all() and known.any():
+            data, counts = data[known], np.asarray(_checked_counts(counts, len(data)))[known]
+        self.loss, labelled, self.schema = task_of(self._given_loss, data)
+        self.model, self.prior = model, _checked_prior(prior, model, self.schema)
         self.counts = _checked_counts(counts, len(data))
-        self.model, self.schema = model, labelled.schema
         self.embedding: Embedding = embed(model, data)
         self.labels = jnp.asarray(labelled.labels)
-        self._data: GraphDataset | None = labelled
+        self._data: Dataset | None = labelled
+        if isinstance(model, Neuron):
+            _check_outputs(
+                self.embedding.num_outputs(template_for(model, self.schema)), self.schema
+            )
 
     @property
-    def data(self) -> GraphDataset:
+    def num_outputs(self) -> int:
+        """The length of the last axis of the predictions, or 1 if they have no such axis."""
+        return self.schema.num_outputs
+
+    @property
+    def data(self) -> Dataset:
         """The training graphs. A problem that has passed through ``jit`` no longer has them."""
         if self._data is None:
             raise InputError(
@@ -139,7 +159,7 @@ class Problem:
                     warn(message)
         return problem
 
-    def predict(self, measure: Measure, data: GraphDataset | None = None) -> Any:
+    def predict(self, measure: Measure, data: Dataset | None = None) -> Any:
         """Computes a measure's predictions.
 
         Args:
@@ -147,7 +167,7 @@ class Problem:
             data: Graphs like the problem's, such as a test set; by default its own.
 
         Returns:
-            f for each graph, after the axis of replicas if there is one.
+            f for each example, as in `Measure.predict`.
         """
         self.check_measure(measure)
         if data is None:
@@ -155,20 +175,20 @@ class Problem:
         self._matched(data)
         return measure.predict(data)
 
-    def labels_of(self, data: GraphDataset) -> np.ndarray:
+    def labels_of(self, data: Dataset) -> np.ndarray:
         """Codes the labels of other graphs as the problem codes its own.
 
         Args:
             data: Graphs like the problem's, such as a test set.
 
         Returns:
-            The y that the loss takes, for each graph.
+            The y that the loss takes, for each example. It is NaN where a label is missing.
         """
         matched = self._matched(data)
         self.loss.check(matched)
         return matched.labels
 
-    def risk(self, measure: Measure, data: GraphDataset | None = None) -> jax.Array:
+    def risk(self, measure: Measure, data: Dataset | None = None) -> jax.Array:
         """The mean loss of a measure.
 
         Args:
@@ -180,7 +200,7 @@ class Problem:
         """
         return self._average(self.loss, measure, data)
 
-    def accuracy(self, measure: Measure, data: GraphDataset | None = None) -> jax.Array:
+    def accuracy(self, measure: Measure, data: Dataset | None = None) -> jax.Array:
         """The share of graphs whose class a measure predicts. For real targets, whose sign.
 
         Args:
@@ -191,6 +211,8 @@ class Problem:
             The accuracy, with one entry for each replica if there are any.
         """
         label, has_classes = self.loss.predicted_label, self.schema.classes is not None
+        if not has_classes and self.num_outputs > 1:
+            raise InputError("Several real targets have no accuracy. Use risk.")
         return self._average(
             lambda f, y: label(f) == (y if has_classes else label(y)), measure, data
         )
@@ -223,7 +245,7 @@ class Problem:
             A cloud that knows the problem's model and feature columns.
         """
         cloud = ParticleCloud(self.model, params, schema=self.schema)
-        cloud.check_features(self.schema.num_features)
+        cloud.check_features(self.schema.num_features, num_outputs=self.num_outputs)
         return cloud
 
     def initial_params(self, key: jax.Array, num_particles: int) -> Params:
@@ -237,7 +259,7 @@ class Problem:
             Draws from the prior, or from the ``init`` of a `Neuron`.
         """
         size = count("num_particles", num_particles)
-        return initial_params(self.model, self.prior, key, self.schema.num_features, size)
+        return initial_params(self.model, self.prior, key, self.schema, size)
 
     def check_measure(self, measure: Measure) -> None:
         """Checks that a measure is over the problem's model and feature columns.
@@ -255,11 +277,17 @@ class Problem:
         if measure.schema is not None:
             measure.schema.check_compatible(self.schema, targets=False)
         if isinstance(measure, ParticleCloud):
-            measure.check_features(self.schema.num_features)
+            measure.check_features(self.schema.num_features, num_outputs=self.num_outputs)
+        elif measure.schema is not None and measure.schema.num_outputs != self.num_outputs:
+            raise InputError(
+                f"The measure has {measure.schema.num_outputs} outputs, and the problem "
+                f"{self.num_outputs}."
+            )
 
     def __repr__(self) -> str:
+        noun = "graph" if self._data is None else self._data.example_name
         return (
-            f"Problem({self.embedding.num_examples} graphs, {self.model}, alpha={self.alpha}, "
+            f"Problem({self.embedding.num_examples} {noun}s, {self.model}, alpha={self.alpha}, "
             f"prior={self.prior}, loss={self.loss})"
         )
 
@@ -272,6 +300,7 @@ class Problem:
         problem = object.__new__(cls)
         names = (*_LEAVES, *_STRUCTURE)
         vars(problem).update(zip(names, (*leaves, *structure), strict=True), _data=None)
+        problem._given_loss = problem.loss
         return problem
 
     def _with(self, **fields: Any) -> Self:
@@ -281,14 +310,16 @@ class Problem:
         return problem
 
     def _average(
-        self, score: Callable[..., Any], measure: Measure, data: GraphDataset | None
+        self, score: Callable[..., Any], measure: Measure, data: Dataset | None
     ) -> jax.Array:
-        predictions = jnp.asarray(self.predict(measure, data))
         if data is None:
+            predictions = jnp.asarray(self.predict(measure))
             return jnp.sum(self.weights * score(predictions, self.labels), axis=-1)
+        data = labelled_part(data)
+        predictions = jnp.asarray(self.predict(measure, data))
         return jnp.mean(score(predictions, self.labels_of(data)), axis=-1)
 
-    def _matched(self, data: GraphDataset) -> GraphDataset:
+    def _matched(self, data: Dataset) -> Dataset:
         """Other graphs with targets of the problem's kind. Raises if they are not like its own."""
         if self.schema.from_classes and data.schema.has_numeric_classes:
             data = with_numeric_targets(data)
@@ -304,7 +335,7 @@ class Problem:
             schema.has_numeric_classes
             and schema.classes != (-1, 1)
             and schema.other_classes == "refused"
-            and not isinstance(self.loss, MarginLoss)
+            and not isinstance(self.loss, MarginLoss | VectorLoss)
         ):
             low, high = schema.classes or ()
             messages.append(
@@ -317,12 +348,13 @@ class Problem:
         labels = data.labels if traced else data.labels[np.asarray(self.counts) > 0]
         if np.all(labels == labels[0]):
             name = (
-                f"{labels[0]:g}" if schema.classes is None else schema.classes[int(labels[0] > 0)]
+                class_names(schema.classes, labels[:1])[0] if schema.classes else f"{labels[0]:g}"
             )
             counted = " with a positive count" if len(labels) < len(data) else ""
             messages.append(
-                f"Every training graph{counted} has the label {name}, so there is only one class "
-                "to learn from. Check the labels and the split, for example with stratify=True."
+                f"Every training {data.example_name}{counted} has the label {name}, so there is "
+                "only one class to learn from. Check the labels and the split, for example with "
+                "stratify=True."
             )
         return messages
 
@@ -340,7 +372,13 @@ def check_host_problem(problem: Any) -> None:
         raise InputError("This runs on the host. Under jit or vmap, use the fit of a tuned Exact.")
 
 
-def host_data(problem: Problem) -> GraphDataset | None:
+def labelled_part(data: Dataset) -> Dataset:
+    """The examples that have a label; or the data itself, for others to refuse, if none has."""
+    is_partial = isinstance(data, Dataset) and 0 < data.is_labelled.sum() < len(data)
+    return data[data.is_labelled] if is_partial else data
+
+
+def host_data(problem: Problem) -> Dataset | None:
     """``problem.data``, or None if the problem has passed through a JAX transformation."""
     return problem._data
 
@@ -351,6 +389,8 @@ def resample(problem: Problem, **changes: Any) -> Problem:
         raise InputError(f"Cannot replace {unknown[0]!r}; choose from {', '.join(_ARGUMENTS)}.")
     if changes.keys() & {"data", "model", "loss"}:
         kept = {name: getattr(problem, name) for name in _ARGUMENTS if name not in changes}
+        if "loss" in kept:
+            kept["loss"] = problem._given_loss
         if "data" in changes:
             kept.pop("counts", None)
         rebuilt = object.__new__(Problem)
@@ -358,7 +398,7 @@ def resample(problem: Problem, **changes: Any) -> Problem:
         return rebuilt
     checks: dict[str, Callable[[Any], Any]] = {
         "alpha": _checked_alpha,
-        "prior": lambda prior: _checked_prior(prior, problem.model, problem.schema.num_features),
+        "prior": lambda prior: _checked_prior(prior, problem.model, problem.schema),
         "counts": lambda counts: _checked_counts(counts, len(problem.labels)),
     }
     return problem._with(**{name: checks[name](value) for name, value in changes.items()})
@@ -391,16 +431,25 @@ def _checked_alpha(alpha: Any) -> Any:
     return alpha if isinstance(alpha, jax.core.Tracer) else positive("alpha", alpha)
 
 
-def _checked_prior(prior: Prior, model: Model, num_features: int) -> Prior:
+def _check_outputs(found: int, schema: Schema) -> None:
+    if found != schema.num_outputs:
+        raise InputError(
+            f"The neuron has {found} output{'s' * (found != 1)}, but this loss needs "
+            f"{schema.num_outputs} for {schema.describe_targets()}. The softmax takes one for each "
+            "class, and the logistic loss one for two classes."
+        )
+
+
+def _checked_prior(prior: Prior, model: Model, schema: Schema) -> Prior:
     if not isinstance(prior, Prior):
         raise InputError(f"prior must be a Prior, such as Gaussian(std=1.0), not {prior!r}.")
     if (size := num_coordinates(prior)) is not None:
-        template = particle_template(model, num_features)
+        template = template_for(model, schema)
         if (shape := getattr(template, "shape", None)) != (size,):
             found = "is a pytree" if shape is None else f"has shape {shape}"
             raise InputError(
                 f"The prior has a scale for each of {size} coordinates, but a particle {found}. "
-                "Give one for each entry of u and then one for b, or a single number."
+                "Give one for each entry of u and then for each of b, or a single number."
             )
     return hashable("prior", prior)
 

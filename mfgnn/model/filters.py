@@ -12,6 +12,7 @@ import scipy.sparse
 
 from mfgnn.arguments import choose, hashable
 from mfgnn.errors import InputError
+from mfgnn.graphs import batches
 
 
 class NormLimit(NamedTuple):
@@ -19,6 +20,15 @@ class NormLimit(NamedTuple):
 
     value: float
     depends_on: tuple[str, ...] = ()
+
+
+class Degrees(NamedTuple):
+    """The range of the degrees d̃ in A + I, which add up the weights of the edges."""
+
+    smallest: float
+    largest: float
+    smallest_in_a: float
+    """A lower limit on the degree in A of a node that has an edge."""
 
 
 class Filter(abc.ABC):
@@ -45,21 +55,22 @@ class Filter(abc.ABC):
         """Computes the entries of G. Use operators and indexing only: they suit NumPy and JAX.
 
         Args:
-            degree: Each node's degree in A, without a self-loop, as floats.
+            degree: Each node's degree in A, without a self-loop: the sum of its edges' weights.
             senders: The first node of each edge. Every edge is listed in both directions.
             receivers: The second node of each edge.
 
         Returns:
-            G[receiver, sender] for each edge, and the diagonal of G.
+            G[receiver, sender] for each edge, and the diagonal of G. The first is then multiplied
+            by the weight of the edge.
         """
 
-    def _max_row_sum(self, min_degree: int, max_degree: int) -> NormLimit:
+    def _max_row_sum(self, degrees: Degrees) -> NormLimit:
         """A limit on ‖G‖_∞ for every graph whose degrees d̃ in A + I lie in this range."""
         return NormLimit(math.inf)
 
-    def _mean_row_sum(self, min_degree: int, max_degree: int) -> NormLimit:
+    def _mean_row_sum(self, degrees: Degrees) -> NormLimit:
         """A number g with 1ᵀ|G|ᵏ1/N ≤ gᵏ for every k, such as the spectral norm of |G|."""
-        return self._max_row_sum(min_degree, max_degree)
+        return self._max_row_sum(degrees)
 
 
 class Symmetric(Filter):
@@ -69,10 +80,12 @@ class Symmetric(Filter):
         looped = degree + 1
         return (looped[senders] * looped[receivers]) ** -0.5, 1 / looped
 
-    def _max_row_sum(self, min_degree: int, max_degree: int) -> NormLimit:
-        return NormLimit(math.sqrt(max_degree / min_degree), ("min_degree", "max_degree"))
+    def _max_row_sum(self, degrees: Degrees) -> NormLimit:
+        return NormLimit(
+            math.sqrt(degrees.largest / degrees.smallest), ("min_degree", "max_degree")
+        )
 
-    def _mean_row_sum(self, min_degree: int, max_degree: int) -> NormLimit:
+    def _mean_row_sum(self, degrees: Degrees) -> NormLimit:
         # A normalised adjacency matrix has spectral norm 1, whatever the degrees.
         return NormLimit(1.0)
 
@@ -83,7 +96,7 @@ class RandomWalk(Filter):
     def entries(self, degree: Any, senders: Any, receivers: Any) -> tuple[Any, Any]:
         return 1 / (degree[receivers] + 1), 1 / (degree + 1)
 
-    def _max_row_sum(self, min_degree: int, max_degree: int) -> NormLimit:
+    def _max_row_sum(self, degrees: Degrees) -> NormLimit:
         return NormLimit(1.0)
 
 
@@ -94,8 +107,8 @@ class Sum(Filter):
         ones = degree**0
         return ones[senders], ones
 
-    def _max_row_sum(self, min_degree: int, max_degree: int) -> NormLimit:
-        return NormLimit(float(max_degree), ("max_degree",))
+    def _max_row_sum(self, degrees: Degrees) -> NormLimit:
+        return NormLimit(float(degrees.largest), ("max_degree",))
 
 
 class Laplacian(Filter):
@@ -104,11 +117,11 @@ class Laplacian(Filter):
     def entries(self, degree: Any, senders: Any, receivers: Any) -> tuple[Any, Any]:
         return -((degree[senders] * degree[receivers]) ** -0.5), degree**0
 
-    def _max_row_sum(self, min_degree: int, max_degree: int) -> NormLimit:
-        ratio = (max_degree - 1) / max(min_degree - 1, 1)
+    def _max_row_sum(self, degrees: Degrees) -> NormLimit:
+        ratio = (degrees.largest - 1) / degrees.smallest_in_a
         return NormLimit(1 + math.sqrt(ratio), ("min_degree", "max_degree"))
 
-    def _mean_row_sum(self, min_degree: int, max_degree: int) -> NormLimit:
+    def _mean_row_sum(self, degrees: Degrees) -> NormLimit:
         return NormLimit(2.0)
 
 
@@ -134,8 +147,7 @@ def checked_filter(given: Any) -> str | Filter:
 def filter_matrix(graph_filter: Filter, graphs: jraph.GraphsTuple) -> scipy.sparse.csr_array:
     """G for all graphs as one block-diagonal float64 matrix, on the host."""
     size, ends = int(np.sum(graphs.n_node)), (graphs.receivers, graphs.senders)
-    degree = np.bincount(graphs.receivers, minlength=size).astype(np.float64)
-    on_edges, diagonal = _entries(graph_filter, degree, graphs, np)
+    on_edges, diagonal = _entries(graph_filter, batches.degrees(graphs), graphs, np)
     if not (np.isfinite(on_edges).all() and np.isfinite(diagonal).all()):
         raise InputError(f"The filter {graph_filter} is not finite. Does it allow isolated nodes?")
     matrix = scipy.sparse.csr_array((on_edges, ends), (size, size))
@@ -145,25 +157,33 @@ def filter_matrix(graph_filter: Filter, graphs: jraph.GraphsTuple) -> scipy.spar
 def propagate(graph_filter: Filter, graphs: jraph.GraphsTuple, features: jax.Array) -> jax.Array:
     """G·features by message passing on a jraph batch; it can be traced."""
     size, senders, receivers = len(features), graphs.senders, graphs.receivers
-    degree = jax.ops.segment_sum(jnp.ones(len(senders), features.dtype), receivers, size)
+    weights = batches.edge_weights(graphs)
+    weights = jnp.broadcast_to(1 if weights is None else weights, len(senders))
+    degree = jax.ops.segment_sum(weights.astype(features.dtype), receivers, size)
     on_edges, diagonal = _entries(graph_filter, degree, graphs, jnp)
     messages = jax.ops.segment_sum(on_edges[:, None] * features[senders], receivers, size)
     return messages + diagonal[:, None] * features
 
 
-def row_sum_limit(graph_filter: Filter, degrees: tuple[int, int], *, pooled: bool) -> NormLimit:
+def row_sum_limit(graph_filter: Filter, degrees: Degrees, *, pooled: bool) -> NormLimit:
     """The limit on the mean or the largest absolute row sum, for this range of d̃."""
-    return (graph_filter._mean_row_sum if pooled else graph_filter._max_row_sum)(*degrees)
+    return (graph_filter._mean_row_sum if pooled else graph_filter._max_row_sum)(degrees)
 
 
 def _entries(graph_filter: Filter, degree: Any, graphs: jraph.GraphsTuple, numpy: Any) -> Any:
-    """`Filter.entries`, with a constant spread over all edges or nodes."""
+    """`Filter.entries` times the weights, with a constant spread over all edges or nodes."""
     entries = graph_filter.entries(degree, graphs.senders, graphs.receivers)
     shapes = graphs.senders.shape, degree.shape
     try:
-        pairs = zip(entries, shapes, strict=True)
-        return [numpy.broadcast_to(numpy.asarray(x, degree.dtype), shape) for x, shape in pairs]
+        on_edges, diagonal = (
+            numpy.broadcast_to(numpy.asarray(values, degree.dtype), shape)
+            for values, shape in zip(entries, shapes, strict=True)
+        )
     except (TypeError, ValueError):
         raise InputError(
             f"The entries of {graph_filter} must be one value for each edge, and one for each node."
         ) from None
+    if (weights := batches.edge_weights(graphs)) is not None:
+        # Padding edges have the weight 0, so their node has the degree 0 and may give NaN.
+        on_edges = numpy.where(weights > 0, on_edges, 0) * weights
+    return on_edges, diagonal

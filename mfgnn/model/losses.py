@@ -1,7 +1,7 @@
-"""Losses ℓ(f, y).
+"""Losses ℓ(f, y) of one output. vector_losses.py has those of several.
 
-To add one, subclass `Loss`, or `MarginLoss` for two classes, and give it a name in `LOSSES`. The
-bounds are proved only for a loss whose own class defines ``_limits``.
+To add one, subclass `Loss`, or `MarginLoss` for two classes, and give it a name in `LOSSES`
+(tasks.py). The bounds are proved only for a loss whose own class defines ``_limits``.
 """
 
 import abc
@@ -14,11 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mfgnn.arguments import choose
 from mfgnn.arrays import namespace
 from mfgnn.errors import InputError
-from mfgnn.graphs.dataset import GraphDataset, with_numeric_targets
-from mfgnn.graphs.schema import format_values
+from mfgnn.graphs.base import Dataset
 
 
 class LossLimits(NamedTuple):
@@ -26,15 +24,20 @@ class LossLimits(NamedTuple):
 
     value: float
     slope: float
+    """For several outputs, of the L¹ norm of the gradient."""
     convex: bool
     depends_on_labels: bool = True
+    euclidean_slope: float | None = None
+    """For several outputs, the limit on the gradient's L² norm."""
 
 
 class Loss(abc.ABC):
     """The base class of losses ℓ(f, y) of a prediction f and a label y.
 
     To write your own, subclass it as a frozen dataclass with ``__call__``, or give `Problem` a
-    plain function of (f, y). The derivatives come from automatic differentiation.
+    plain function of (f, y). The derivatives come from automatic differentiation. With several
+    real targets, `Problem` adds the loss up over those that are known. A loss that couples the
+    outputs is a `VectorLoss`.
     """
 
     @abc.abstractmethod
@@ -115,41 +118,46 @@ class Loss(abc.ABC):
         """The limits over |f| ≤ radius in closed form. Without them no bound is called proved."""
         return None
 
-    def check(self, data: GraphDataset) -> None:
+    def check(self, data: Dataset) -> None:
         """Checks that the labels suit this loss.
 
         Args:
-            data: The graphs to train or test on.
+            data: The examples to train or test on. Those without a label count for nothing.
 
         Raises:
             ValueError: If they do not.
         """
-        if not np.isfinite(data.labels).all():
-            raise InputError("Some graphs have no label. A loss needs a finite label for each.")
+        if not data.is_labelled.any():
+            raise InputError(f"The {data.example_name}s have no labels, which a loss needs.")
 
 
 class MarginLoss(Loss):
     """A function of the margin y·f, for two classes with the labels y = ±1."""
 
-    def check(self, data: GraphDataset) -> None:
+    def check(self, data: Dataset) -> None:
         super().check(data)
         name = type(self).__name__.lower()
-        if data.classes is not None and len(data.classes) == 1:
-            raise InputError(
-                f"The {name} loss needs two classes, but every graph has the class "
-                f"{data.classes[0]!r}. Check the labels, and load a test set with like=."
-            )
+        check_several_classes(name, data)
         if data.classes is not None and len(data.classes) > 2:
             raise InputError(
                 f"The {name} loss needs two classes, but the data has {len(data.classes)}. "
                 "Choose two with classes= (--classes A B), or one against the rest with "
                 "one_vs_rest= (--one-vs-rest A)."
             )
-        if not np.isin(data.labels, (-1, 1)).all():
+        if not np.isin(data.labels[~np.isnan(data.labels)], (-1, 1)).all():
             raise InputError(
                 f"The {name} loss needs two classes, labelled ±1. For real-valued targets use "
                 "the squared loss."
             )
+
+
+def check_several_classes(name: str, data: Dataset) -> None:
+    """Raises an `InputError` if the loss of this name is given a single class."""
+    if data.classes is not None and len(data.classes) == 1:
+        raise InputError(
+            f"The {name} loss needs two classes, but every {data.example_name} has the class "
+            f"{data.classes[0]!r}. Check the labels, and load a test set with like=."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,7 +166,8 @@ class Logistic(MarginLoss):
 
         ℓ(f, y) = log(1 + exp(−y·f))
 
-    The prediction f is the log odds of the label +1.
+    The prediction f is the log odds of the label +1. For more than two classes, `Problem` takes
+    `Softmax` in its place.
     """
 
     def __call__(self, predictions: Any, labels: Any) -> jax.Array:
@@ -211,41 +220,6 @@ class FunctionLoss(Loss):
         return jnp.vectorize(self.function)(predictions, labels)
 
 
-LOSSES: dict[str, Loss] = {"logistic": Logistic(), "squared": Squared()}
-
-
-def as_loss(loss: Loss | str | Callable[[Any, Any], jax.Array]) -> Loss:
-    """The loss that a name, a function or a `Loss` stands for."""
-    if isinstance(loss, Loss):
-        return loss
-    if isinstance(loss, type):
-        raise InputError(f"Pass an instance of the loss: {loss.__name__}().")
-    return FunctionLoss(loss) if callable(loss) else LOSSES[choose("loss", loss, LOSSES)]
-
-
-def loss_name(loss: Loss) -> str | None:
-    """Its name in `LOSSES`, if it has one."""
-    return next((name for name, known in LOSSES.items() if known == loss), None)
-
-
 def closed_form_limits(loss: Loss, labels: np.ndarray, radius: float) -> LossLimits | None:
     """The limits that the loss's own class derives. A subclass may compute another function."""
     return loss._limits(labels, radius) if "_limits" in vars(type(loss)) else None
-
-
-def labelled_for(loss: Loss, data: GraphDataset) -> GraphDataset:
-    """The data with the labels that the loss trains on: ±1 for two classes, or else numbers.
-
-    The indices 0 … k − 1 of any other number of classes are never used as quantities.
-    """
-    if data.classes is not None and len(data.classes) != 2 and not isinstance(loss, MarginLoss):
-        if not data.schema.has_numeric_classes:
-            raise InputError(
-                "This loss needs numbers or two classes, but the labels are the names "
-                f"{format_values(data.classes)}. Choose two with classes= (--classes A B), one "
-                "against the rest with one_vs_rest= (--one-vs-rest A), or give numbers with "
-                "data.with_labels(numbers)."
-            )
-        data = with_numeric_targets(data)
-    loss.check(data)
-    return data

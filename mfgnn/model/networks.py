@@ -1,20 +1,22 @@
 """The paper's two networks, and the layout of their particles.
 
 Both have the neuron γ·a(b)·(pool φ(u·z) + c), and differ only in the node embedding z. A particle
-is a vector with u first and b last; other packages take it apart only through `split`.
+is a vector with u first and b last, where b has an entry for each output. Other packages take it
+apart only through `split`.
 """
 
 import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import jraph
 import numpy as np
+import scipy.sparse
 from jaxtyping import Array, Float
 
 from mfgnn.arguments import LARGEST, as_float, choose, count, positive
@@ -31,6 +33,8 @@ from mfgnn.model.filters import FILTERS, Filter, checked_filter, filter_matrix, 
 
 READOUTS = ("mean", "sum")
 MAX_HOPS, MAX_DEGREE_BINS = 64, 1024
+# Entries of a sparse power of the filter that are formed at once.
+_MAX_SPARSE_ENTRIES = 2**24
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,30 +80,31 @@ class Network(abc.ABC):
             num_features: The number of feature columns of the graphs.
 
         Returns:
-            That length. A particle has one entry more, for b.
+            That length. A particle has one entry more for each output, for b.
         """
 
+    def _messages(self, features: Any) -> Any:
+        """What the filter multiplies. It acts entry by entry, and keeps zero."""
+        return features
+
     @abc.abstractmethod
-    def _blocks(self, features: Any, powers: Callable[[Any], list[Any]], numpy: Any) -> list[Any]:
-        """The columns of z that come from the features. ``powers`` gives Gᵏ·x for each hop k."""
+    def _blocks(self, features: Any, filtered: list[Any]) -> list[Any]:
+        """The columns of z that come from the features, given Gᵏ·messages for each hop k."""
 
-    def _embed(self, features: Any, receivers: Any, multiply: Callable[[Any], Any]) -> Any:
-        """z from the features and the edges, where ``multiply`` multiplies by the filter."""
-        numpy = namespace(features)
-        if self.degree_bins:
-            length = {"minlength" if numpy is np else "length": len(features)}
-            bins = numpy.minimum(numpy.bincount(receivers, **length), self.degree_bins - 1)
-            features = numpy.hstack([features, bins[:, None] == numpy.arange(self.degree_bins)])
+    def _with_degree_bins(self, features: Any, receivers: Any) -> Any:
+        if not self.degree_bins:
+            return features
+        numpy, size = namespace(features), features.shape[0]
+        length = {"minlength" if numpy is np else "length": size}
+        bins = numpy.minimum(numpy.bincount(receivers, **length), self.degree_bins - 1)
+        if not scipy.sparse.issparse(features):
+            return numpy.hstack([features, bins[:, None] == numpy.arange(self.degree_bins)])
+        one_hot = scipy.sparse.eye_array(self.degree_bins, format="csr")[bins]
+        return scipy.sparse.hstack([features, one_hot], "csr")
 
-        def powers(values: Any) -> list[Any]:
-            found = {}
-            for hop in range(max(self.hops) + 1):
-                values = multiply(values) if hop else values
-                if hop in self.hops:
-                    found[hop] = values
-            return [found[hop] for hop in self.hops]
-
-        blocks = self._blocks(features, powers, numpy)
+    def _assemble(self, features: Any, filtered: list[Any]) -> Any:
+        """z for some nodes, from their rows of the features and of the filtered messages."""
+        numpy, blocks = namespace(features), self._blocks(features, filtered)
         if self.bias:
             blocks.append(numpy.ones((len(features), 1), features.dtype))
         embedded = numpy.concatenate(blocks, axis=1)
@@ -115,10 +120,7 @@ class Network(abc.ABC):
         Returns:
             A float64 array of nodes × dimension.
         """
-        matrix = filter_matrix(filter_of(self), graphs)
-        return self._embed(
-            np.asarray(graphs.nodes, np.float64), graphs.receivers, matrix.__matmul__
-        )
+        return NodeEmbeddings(self, graphs).rows(slice(None))
 
     def activate(self, inputs: jax.Array) -> jax.Array:
         """Applies the activation φ.
@@ -158,26 +160,30 @@ class Network(abc.ABC):
         )
 
     def apply(
-        self, params: Float[Array, " size"], graphs: jraph.GraphsTuple
-    ) -> Float[Array, " graphs"]:
+        self, params: Float[Array, " size"], graphs: jraph.GraphsTuple, *, per_node: bool = False
+    ) -> jax.Array:
         """Evaluates one neuron by message passing. It can be traced and differentiated.
 
         Args:
             params: One particle: u, then b.
             graphs: A batch whose edges are listed once in each direction, without self-loops.
+            per_node: Whether to leave out the readout, as a node task does.
 
         Returns:
-            Φ(w, X) for each graph.
+            Φ(w, X) for each graph or node, with a last axis of outputs if there are several.
         """
-        hidden, output = split(params)
+        features = self._with_degree_bins(jnp.asarray(graphs.nodes), graphs.receivers)
         multiply = functools.partial(propagate, filter_of(self), graphs)
-        embedded = self._embed(jnp.asarray(graphs.nodes), graphs.receivers, multiply)
-        activations = self.activate(jnp.sum(embedded * hidden, axis=1))
-        sizes = jnp.asarray(graphs.n_node)
-        owner = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=len(activations))
-        pooled = jax.ops.segment_sum(activations, owner, len(sizes))
-        if self.readout == "mean":
-            pooled = pooled / jnp.maximum(sizes, 1)
+        filtered = _powers(multiply, self._messages(features), self.hops)
+        embedded = self._assemble(features, [filtered[hop] for hop in self.hops])
+        hidden, output = split(params, max(len(params) - embedded.shape[1], 1))
+        pooled = self.activate(jnp.sum(embedded * hidden, axis=1))
+        if not per_node:
+            sizes = jnp.asarray(graphs.n_node)
+            owner = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=len(pooled))
+            pooled = jax.ops.segment_sum(pooled, owner, len(sizes))
+            pooled = pooled / jnp.maximum(sizes, 1) if self.readout == "mean" else pooled
+        pooled = pooled[:, None] if len(output) > 1 else pooled
         return self.output_scale * self.output_weight(output) * (pooled + self.intercept)
 
 
@@ -192,6 +198,9 @@ class GCN(Network):
     The defaults give the paper's neuron, a(b)·pool φ(u·(G F)_j), which learns little on real data.
     `select_model` chooses the other options. α·γ² sets how closely the data are fitted, and at a
     fixed α·γ² a smaller γ moves the neurons further from the prior.
+
+    For several classes or targets, b has an entry for each. On a `NodeDataset` nothing is pooled:
+    an example is one node j. A is weighted if the edges are.
 
     Args:
         filter: G. With Ã = A + I and degrees D, D̃: ``"sym"`` D̃^-½ Ã D̃^-½, ``"rw"`` D̃⁻¹ Ã,
@@ -229,8 +238,8 @@ class GCN(Network):
     def dimension(self, num_features: int) -> int:
         return len(self.hops) * (num_features + self.degree_bins) + self.bias
 
-    def _blocks(self, features: Any, powers: Callable[[Any], list[Any]], numpy: Any) -> list[Any]:
-        return powers(features)
+    def _blocks(self, features: Any, filtered: list[Any]) -> list[Any]:
+        return filtered
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -264,11 +273,72 @@ class MPGNN(Network):
     def dimension(self, num_features: int) -> int:
         return (1 + len(self.hops)) * (num_features + self.degree_bins) + self.bias
 
-    def _blocks(self, features: Any, powers: Callable[[Any], list[Any]], numpy: Any) -> list[Any]:
-        return [features, *map(numpy.tanh, powers(numpy.tanh(features)))]
+    def _messages(self, features: Any) -> Any:
+        return namespace(features).tanh(features)
+
+    def _blocks(self, features: Any, filtered: list[Any]) -> list[Any]:
+        return [features, *map(namespace(features).tanh, filtered)]
 
 
 NETWORKS: dict[str, type[GCN] | type[MPGNN]] = {"gcn": GCN, "mpgnn": MPGNN}
+
+
+class NodeEmbeddings:
+    """Computes z for any nodes of a batch on the host, without forming it for the others.
+
+    Dense features are filtered over the whole batch up to the hop before the last. Sparse ones
+    stay sparse, and are multiplied by the wanted rows of Gᵏ.
+    """
+
+    def __init__(self, model: Network, graphs: jraph.GraphsTuple) -> None:
+        self._model, self._filter = model, filter_matrix(filter_of(model), graphs)
+        self._is_sparse = scipy.sparse.issparse(graphs.nodes)
+        features = (
+            graphs.nodes.astype(float) if self._is_sparse else np.asarray(graphs.nodes, float)
+        )
+        self._features = model._with_degree_bins(features, graphs.receivers)
+        before = [0, *(hop - 1 for hop in model.hops if hop and not self._is_sparse)]
+        self._filtered = _powers(self._filter.__matmul__, model._messages(self._features), before)
+
+    def rows(self, nodes: np.ndarray | slice) -> Float[np.ndarray, "nodes dim"]:
+        """z for these nodes, in float64."""
+        first = self._filter[nodes]
+
+        def filtered(hop: int) -> np.ndarray:
+            if not hop:
+                return self._dense(self._filtered[0][nodes])
+            return (
+                self._sparse_hops(first, hop - 1)
+                if self._is_sparse
+                else first @ self._filtered[hop - 1]
+            )
+
+        own = self._dense(self._features[nodes])
+        return self._model._assemble(own, [filtered(hop) for hop in self._model.hops])
+
+    def _dense(self, rows: Any) -> np.ndarray:
+        return rows.toarray() if self._is_sparse else rows
+
+    def _sparse_hops(self, rows: Any, hops: int) -> np.ndarray:
+        """rows·Gʰᵒᵖˢ·messages. Rows are taken in parts where their neighbourhoods are large."""
+        if not hops:
+            return (rows @ self._filtered[0]).toarray()
+        size, ends = rows.shape[0], self._filter.indptr
+        entries = np.sum(ends[rows.indices + 1] - ends[rows.indices], dtype=float)
+        if size > 1 and min(entries, size * rows.shape[1]) > _MAX_SPARSE_ENTRIES:
+            halves = rows[: size // 2], rows[size // 2 :]
+            return np.concatenate([self._sparse_hops(half, hops) for half in halves])
+        return self._sparse_hops(rows @ self._filter, hops - 1)
+
+
+def _powers(multiply: Callable[[Any], Any], values: Any, hops: Sequence[int]) -> dict[int, Any]:
+    """Gᵏ·values for each of these k."""
+    found = {}
+    for hop in range(max(hops) + 1):
+        values = multiply(values) if hop else values
+        if hop in hops:
+            found[hop] = values
+    return found
 
 
 def filter_of(model: Network) -> Filter:
@@ -320,6 +390,19 @@ def output_weight_on_host(model: Network, raw: Any) -> np.ndarray:
         with jax.ensure_compile_time_eval():
             return np.asarray(model.output_weight(jnp.asarray(raw)))
     return _bounded(np.asarray(raw), model.output_bound, np)
+
+
+def raw_output_weight(model: Network, weights: Any) -> Any:
+    """b for output weights a(b) within the bound, in NumPy or JAX."""
+    bound = model.output_bound
+    return weights if bound is None else bound * namespace(weights).arctanh(weights / bound)
+
+
+def with_output_weights(model: Network, hidden: Any, weights: Any) -> tuple[Any, Any]:
+    """Particles, and a factor for each, such that factor·a(b) is any row of ``weights``."""
+    factors = (abs(weights).max(axis=1, keepdims=True) + 1e-30) * 2 / (model.output_bound or 2)
+    raw = raw_output_weight(model, weights / factors)
+    return join(hidden, raw).astype("float32"), factors[:, 0]
 
 
 def _bounded(raw: Any, bound: float | None, numpy: Any) -> Any:

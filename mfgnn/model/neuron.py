@@ -12,6 +12,7 @@ import numpy as np
 
 from mfgnn.arguments import positive_finite
 from mfgnn.errors import InputError
+from mfgnn.graphs.schema import Schema
 from mfgnn.model.networks import Network
 from mfgnn.model.priors import Prior
 
@@ -28,10 +29,12 @@ class Neuron:
             ``jraph.GraphsTuple``. Each edge is listed once in each direction and there are no
             self-loops. The padding is that of ``jraph.pad_with_graphs``, so jraph's masks apply.
             The value on padding graphs, which may have no nodes, is ignored, but its gradient
-            there must be finite.
+            there must be finite. For several classes or targets it gives graphs × outputs, and on
+            a `NodeDataset` a row for each node. ``graphs.edges`` is None, or a dict of the edges'
+            ``"weights"`` and ``"features"``.
         init: ``init(key, num_features)`` draws the parameters of one neuron: any pytree of
             floating-point arrays. Runs start from such draws.
-        bound: sup |Φ|, if it is known. The bounds need it.
+        bound: sup |Φ| over all outputs, if it is known. The bounds need it.
 
     Examples:
         >>> def apply(params, graphs):
@@ -116,21 +119,26 @@ def flax_neuron(build: Callable[..., Any], *, bound: float | None = None) -> Neu
 Model: TypeAlias = Network | Neuron
 
 
-def particle_template(model: Model, num_features: int) -> Params:
+def particle_template(model: Model, num_features: int, num_outputs: int = 1) -> Params:
     """The shapes and types of one particle's parameters."""
     if isinstance(model, Network):
-        return jax.ShapeDtypeStruct((model.dimension(num_features) + 1,), jnp.float32)
+        return jax.ShapeDtypeStruct((model.dimension(num_features) + num_outputs,), jnp.float32)
     return jax.eval_shape(lambda: model.init(jax.random.key(0), num_features))
 
 
+def template_for(model: Model, schema: Schema) -> Params:
+    """`particle_template` for data with these columns and targets."""
+    return particle_template(model, schema.num_features, schema.num_outputs)
+
+
 def initial_params(
-    model: Model, prior: Prior, key: jax.Array, num_features: int, num_particles: int
+    model: Model, prior: Prior, key: jax.Array, schema: Schema, num_particles: int
 ) -> Params:
     """Draws from the prior, or from the ``init`` of a `Neuron`."""
     if isinstance(model, Network):
-        return prior.sample(key, (num_particles, *particle_template(model, num_features).shape))
+        return prior.sample(key, (num_particles, *template_for(model, schema).shape))
     keys = jax.random.split(key, num_particles)
-    return jax.vmap(lambda key: model.init(key, num_features))(keys)
+    return jax.vmap(lambda key: model.init(key, schema.num_features))(keys)
 
 
 def as_params(model: Model, params: Any) -> Params:

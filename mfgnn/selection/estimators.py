@@ -1,5 +1,6 @@
 """`select_model` as scikit-learn estimators."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -7,8 +8,10 @@ import jax
 import numpy as np
 
 from mfgnn.errors import InputError
+from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.dataset import GraphDataset
-from mfgnn.graphs.targets import as_regression, class_names
+from mfgnn.graphs.targets import as_regression, class_labels, class_names
+from mfgnn.measure.problem import labelled_part
 from mfgnn.selection.select import select_model
 
 try:
@@ -56,9 +59,9 @@ class _GibbsEstimator:
         """Chooses whatever was left as None, and fits the model.
 
         Args:
-            X: A `GraphDataset`; or a list of them, of networkx graphs, or of PyTorch Geometric
-                ``Data``.
-            y: One target for each graph; by default the graphs' own.
+            X: A `GraphDataset` or a `NodeDataset`; or a list of them, of networkx graphs, or of
+                PyTorch Geometric ``Data``.
+            y: The class or the targets of each example; by default their own.
 
         Returns:
             The estimator.
@@ -91,29 +94,32 @@ class _GibbsEstimator:
         if y is None:
             check_is_fitted(self, "selection_")
             X = self._as_dataset(X, None, like=self.selection_, ignore_unknown_node_labels=True)
-            y = self._own_targets(X)
+            sample_weight = (
+                None if sample_weight is None else np.asarray(sample_weight)[X.is_labelled]
+            )
+            y = self._own_targets(X := labelled_part(X))
         return float(super().score(X, y, sample_weight))  # type: ignore[misc]
 
-    def _with_targets(self, data: GraphDataset, y: Any) -> GraphDataset:
+    def _with_targets(self, data: Dataset, y: Any) -> Dataset:
         raise NotImplementedError
 
-    def _own_targets(self, data: GraphDataset) -> np.ndarray:
+    def _own_targets(self, data: Dataset) -> np.ndarray:
         return data.raw_labels
 
-    def _new_graphs(self, graphs: Any) -> GraphDataset:
+    def _new_graphs(self, graphs: Any) -> Dataset:
         check_is_fitted(self, "selection_")
         # A fold can hold a rare node label that its training set lacks.
         options = {"ignore_unknown_node_labels": True}
         # Zeros take the place of any labels that the graphs carry.
-        like = as_regression(self.selection_.problem.schema)
+        like = dataclasses.replace(as_regression(self.selection_.problem.schema), targets=())
         return self._as_dataset(graphs, np.zeros(len(graphs)), like=like, **options)
 
-    def _as_dataset(self, graphs: Any, labels: Any, **options: Any) -> GraphDataset:
-        if isinstance(graphs, GraphDataset):
+    def _as_dataset(self, graphs: Any, labels: Any, **options: Any) -> Dataset:
+        if isinstance(graphs, Dataset):
             return graphs
         first = next(iter(graphs := list(graphs)), None)
-        if isinstance(first, GraphDataset):
-            return GraphDataset.concatenate(graphs)
+        if isinstance(first, Dataset):
+            return type(first).concatenate(graphs)
         if hasattr(first, "edge_index"):
             return GraphDataset.from_pyg(graphs, labels, **options)
         if hasattr(first, "nodes"):
@@ -126,7 +132,7 @@ class _GibbsEstimator:
 
 
 class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
-    """A classifier of graphs into two classes, for scikit-learn. It needs ``mfgnn[sklearn]``.
+    """A classifier of graphs or nodes, for scikit-learn. It needs ``mfgnn[sklearn]``.
 
     `fit` calls `select_model`, which chooses each of the first eight arguments that is None.
 
@@ -160,18 +166,19 @@ class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
 
     @property
     def classes_(self) -> np.ndarray:
-        """The two classes, in the order of the columns of `predict_proba`."""
+        """The classes, in the order of the columns of `predict_proba`."""
         check_is_fitted(self, "selection_")
-        return class_names(self.selection_.problem.schema.classes or (), np.array([-1, 1]))
+        classes = self.selection_.problem.schema.classes or ()
+        return class_names(classes, class_labels(classes))
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """The log odds of the second class.
+        """The log odds of the second class of two, or else the logit of each class.
 
         Args:
             X: Graphs, as for `fit`.
 
         Returns:
-            One number for each graph.
+            One number for each example, or examples × classes.
         """
         graphs = self._new_graphs(X)
         return self.selection_.measure.predict(graphs)
@@ -200,18 +207,18 @@ class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
         graphs = self._new_graphs(X)
         return self.selection_.measure.predict_proba(graphs)
 
-    def _with_targets(self, data: GraphDataset, y: Any) -> GraphDataset:
+    def _with_targets(self, data: Dataset, y: Any) -> Dataset:
         data = data if y is None else data.with_labels(y)
         if data.classes is None:
             raise InputError("A classifier needs classes. For real targets use GibbsRegressor.")
         return data
 
-    def _own_targets(self, data: GraphDataset) -> np.ndarray:
+    def _own_targets(self, data: Dataset) -> np.ndarray:
         return data.raw_labels if data.classes is None else class_names(data.classes, data.labels)
 
 
 class GibbsRegressor(_GibbsEstimator, RegressorMixin, BaseEstimator):
-    """A regressor of one real target on graphs, for scikit-learn. It needs ``mfgnn[sklearn]``.
+    """A regressor of real targets on graphs or nodes, for scikit-learn. It needs ``mfgnn[sklearn]``.
 
     `fit` calls `select_model`, which chooses each of the first eight arguments that is None.
 
@@ -243,10 +250,10 @@ class GibbsRegressor(_GibbsEstimator, RegressorMixin, BaseEstimator):
             X: Graphs, as for `fit`.
 
         Returns:
-            One number for each graph.
+            One number for each example, or examples × targets.
         """
         graphs = self._new_graphs(X)
         return self.selection_.measure.predict(graphs)
 
-    def _with_targets(self, data: GraphDataset, y: Any) -> GraphDataset:
+    def _with_targets(self, data: Dataset, y: Any) -> Dataset:
         return data.with_labels(data.raw_labels if y is None else y, regression=True)

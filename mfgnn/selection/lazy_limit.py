@@ -5,6 +5,8 @@ of kernel regression with the kernel K = Cov_π(Φ, Φ). With K = U·Uᵀ from o
 
     f = U·β,    β = argmin R(U·β) + |β|²/(2·α·γ²),    KL(m‖π) = |β|²/(2·γ²).
 
+Several outputs share U, and each has its own β.
+
 It runs in NumPy, because each candidate model has other shapes and would be a compilation.
 
 References:
@@ -12,18 +14,21 @@ References:
 """
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 
+from mfgnn.embedding.base import by_example, squeeze_outputs, sum_outputs
 from mfgnn.embedding.factors import Factors, features, ridge_sum_and_gradient
 from mfgnn.errors import InputError
 from mfgnn.generalization.linear_response import leave_one_out_shifts
 from mfgnn.gibbs.marginal import ExponentialFamily
 from mfgnn.gibbs.modes import gradient_ascent
 from mfgnn.gibbs.newton import host_risk
+from mfgnn.gibbs.newton_matrix import weighted_gram
+from mfgnn.model import blocks
 from mfgnn.model.losses import Loss
 from mfgnn.model.networks import constant_feature
 from mfgnn.model.priors import Prior
@@ -37,6 +42,10 @@ _PATH_RATIO, _PATIENCE, _MAX_PATH_LENGTH = math.sqrt(10), 2, 24
 _MAX_CONDITION = 1e10
 # Near the lazy limit, the KL and the ratio of log(m/π) to |x|²/2 are at most these.
 _MAX_KL, _MAX_TAIL_SHARE = 0.1, 0.1
+# The most unknowns in Newton's method. With many outputs, the weakest components are left out.
+_MAX_UNKNOWNS = 4096
+# The factors on least-squares predictions among which the risk is minimised.
+_CALIBRATIONS = 2 ** np.arange(-1, 3.1, 0.5)
 _NUM_STARTS, _ASCENT_STEPS = 32, 30
 _NEURONS_AT_ONCE, _TYPES_AT_ONCE = 256, 2**14
 
@@ -52,11 +61,11 @@ class LazyFit(NamedTuple):
     """The leave-one-out predictions."""
     num_parameters: float
     """The effective number of parameters."""
-    unit_kl: float
+    unit_kl: float = math.nan
     """γ²·KL(m‖π)."""
-    unit_dual_variables: np.ndarray
-    """γ²·θ."""
-    noise: float
+    unit_dual_variables: Any = None
+    """γ²·θ, flat. A least-squares fit has neither this nor the KL."""
+    noise: float = 0.0
     """√N times the standard error of the worst prediction from N neurons, relative to the largest
     prediction if that is above 1."""
 
@@ -68,7 +77,8 @@ class LazyLimit:
         factors: The network on the training graphs, on the host and with γ = 1.
         prior: π.
         loss: ℓ.
-        labels: y for each graph.
+        labels: y for each example.
+        num_outputs: The number of outputs.
         num_neurons: The number of draws.
         seed: Candidates that share it share their draws, so that less noise enters a comparison.
     """
@@ -79,11 +89,12 @@ class LazyLimit:
         prior: Prior,
         loss: Loss,
         labels: np.ndarray,
+        num_outputs: int,
         num_neurons: int,
         seed: int,
     ) -> None:
         self._risk, self._size = host_risk(loss, labels, np.ones(len(labels))), len(labels)
-        self._num_neurons = num_neurons
+        self._num_neurons, self._num_outputs = num_neurons, num_outputs
         pooled = _random_features(factors, prior, num_neurons, seed)
         is_wide = num_neurons >= len(labels)
         gram = pooled @ pooled.T if is_wide else pooled.T @ pooled
@@ -92,49 +103,62 @@ class LazyLimit:
         kept = np.flatnonzero(variances > 1e-14 * variances[-1])[::-1]
         self._variances, axes = variances[kept], axes[:, kept]
         self._factor = axes * np.sqrt(self._variances) if is_wide else pooled @ axes
-        self._curvature = float(self._risk(np.zeros(len(labels)))[2].max()) or 1 / len(labels)
-        self._weights = np.zeros(len(kept))
+        _, slopes, curvatures = self._risk(np.zeros(len(labels) * num_outputs))
+        self._curvature = float(np.linalg.eigvalsh(curvatures).max()) or 1 / len(labels)
+        self._weights = np.zeros((num_outputs, len(kept)))
+        # Where Newton's first step would take each example on its own; a mean for missing labels.
+        targets = -slopes.reshape(-1, num_outputs) / self._curvature
+        is_known = (targets != 0) | (curvatures.diagonal(axis1=1, axis2=2) > 0)
+        means = targets.sum(axis=0) / np.maximum(is_known.sum(axis=0), 1)
+        self._targets = np.where(is_known, targets, means)
 
-    def path(self, max_noise: float = math.inf) -> Iterator[LazyFit]:
+    def path(
+        self, fit_at: Callable[[float], LazyFit], max_noise: float = math.inf
+    ) -> Iterator[LazyFit]:
         """Fits of growing stiffness, from one parameter to past the least leave-one-out risk.
 
-        It ends earlier at the stiffness where the noise reaches ``max_noise``.
+        ``fit_at`` is `fit` or `least_squares`. The path ends earlier at the stiffness where the
+        noise reaches ``max_noise``.
         """
         stiffness = 10 ** (math.ceil(-2 * math.log10(self._curvature * self._variances[0])) / 2)
         best, worse, last = math.inf, 0, None
         for _ in range(_MAX_PATH_LENGTH):
-            fit = self.fit(stiffness)
+            fit = fit_at(stiffness)
             if last is not None and fit.noise > max_noise:
                 if last.noise < max_noise and not worse:
                     share = math.log(max_noise / last.noise) / math.log(fit.noise / last.noise)
-                    yield self.fit(last.stiffness * _PATH_RATIO**share)._replace(noise=max_noise)
+                    yield fit_at(last.stiffness * _PATH_RATIO**share)._replace(noise=max_noise)
                 return
             yield (last := fit)
             # The risk can stay level until the weaker components enter.
-            is_early = fit.num_parameters < min(8, len(self._variances) / 2, self._size / 8)
+            per_output = fit.num_parameters / self._num_outputs
+            is_early = per_output < min(8, len(self._variances) / 2, self._size / 8)
             best, worse = min(best, fit.risk), 0 if fit.risk < best or is_early else worse + 1
             stiffness *= _PATH_RATIO
             is_extreme = stiffness * self._curvature * self._variances[0] > _MAX_CONDITION
-            if worse == _PATIENCE or 2 * fit.num_parameters > self._num_neurons or is_extreme:
+            if worse == _PATIENCE or 2 * per_output > self._num_neurons or is_extreme:
                 return
 
     def fit(self, stiffness: float) -> LazyFit:
         """Newton's method, from the weights of the previous fit."""
-        rank = max(int(np.sum(stiffness * self._curvature * self._variances > _NEGLIGIBLE)), 1)
-        factor, weights = np.ascontiguousarray(self._factor[:, :rank]), self._weights[:rank]
+        rank = int(np.sum(stiffness * self._curvature * self._variances > _NEGLIGIBLE))
+        rank = max(min(rank, _MAX_UNKNOWNS // self._num_outputs), 1)
+        factor, weights = np.ascontiguousarray(self._factor[:, :rank]), self._weights[:, :rank]
+
+        def risk_at(weights: np.ndarray) -> tuple[Any, Any, Any]:
+            return self._risk((factor @ weights.T).ravel())
 
         def objective(weights: np.ndarray) -> float:
-            return float(self._risk(factor @ weights)[0]) + weights @ weights / (2 * stiffness)
+            return float(risk_at(weights)[0]) + np.vdot(weights, weights) / (2 * stiffness)
 
         for _ in range(_MAX_NEWTON_STEPS):
-            risk, slopes, curvatures = self._risk(factor @ weights)
-            scaled = np.sqrt(np.maximum(curvatures, 0))[:, None] * factor
-            hessian = scaled.T @ scaled
-            hessian[np.diag_indices(rank)] += 1 / stiffness
-            root = np.linalg.cholesky(hessian)
-            gradient = slopes @ factor + weights / stiffness
-            step = scipy.linalg.cho_solve((root, True), gradient)
-            if (decrement := gradient @ step) <= _MIN_DECREMENT * abs(risk):
+            risk, slopes, curvatures = risk_at(weights)
+            slopes, hessian = slopes.reshape(self._size, -1), weighted_gram(factor, curvatures)
+            hessian[np.diag_indices_from(hessian)] += 1 / stiffness
+            root = scipy.linalg.cho_factor(hessian.T, overwrite_a=True, check_finite=False)
+            gradient = (slopes.T @ factor + weights / stiffness).ravel()
+            step = scipy.linalg.cho_solve(root, gradient, check_finite=False).reshape(weights.shape)
+            if (decrement := np.vdot(gradient, step)) <= _MIN_DECREMENT * abs(risk):
                 break
             start, length = objective(weights), 1.0
             while (
@@ -143,24 +167,65 @@ class LazyLimit:
             ):
                 length /= 2
             weights = weights - length * step
-        self._weights[:rank] = weights
+        self._weights[:, :rank] = weights
+        upper = np.triu(scipy.linalg.lapack.dpotri(root[0], overwrite_c=True)[0])
+        inverse = upper + np.triu(upper, 1).T
+        return self._assess(stiffness, factor, weights, inverse, slopes, curvatures)
 
-        size, whitened = self._size, scipy.linalg.solve_triangular(root, factor.T, lower=True)
-        diagonal, on_slopes = np.square(whitened).sum(axis=0) / size, whitened @ slopes @ whitened
-        shifts, leverages = leave_one_out_shifts(
+    def _assess(
+        self,
+        stiffness: float,
+        factor: np.ndarray,
+        weights: np.ndarray,
+        inverse: np.ndarray,
+        slopes: np.ndarray,
+        curvatures: np.ndarray,
+    ) -> LazyFit:
+        """The leave-one-out risk and the noise at the optimum, given the inverse of its Hessian."""
+        size, (num_outputs, rank) = self._size, weights.shape
+        spread = blocks.square_root((weights @ weights.T)[None])[0]
+        omitted = np.square(self._factor[:, rank:]).sum(axis=1)
+        diagonal, variance = np.empty_like(curvatures), 0.0
+        for output, rows in enumerate(np.split(inverse, num_outputs)):
+            response = (factor @ rows).reshape(size, num_outputs, rank)
+            diagonal[:, output] = np.einsum("ick,ik->ic", response, factor) / size
+            # One neuron with the features h adds M·h·(h·γ²θ) to f, where M = (I + α·γ²·K·ℓ'')⁻¹.
+            # The two factors are taken as independent.
+            damped = np.square(spread @ response).sum(axis=(1, 2)) / stiffness**2
+            variance = max(variance, (damped + omitted * np.square(weights[output]).sum()).max())
+        on_slopes = factor @ (inverse @ (slopes.T @ factor).ravel()).reshape(weights.shape).T
+        shifts, influence = leave_one_out_shifts(
             diagonal, on_slopes, size * slopes, size * curvatures, size
         )
-        fitted, num_parameters = factor @ weights, float(leverages.sum())
-        risk = float(self._risk(fitted + shifts)[0])
+        fitted, num_parameters = factor @ weights.T, float(blocks.traces(influence).sum())
+        # Fitted neurons understate the variance of each.
+        unused = max(1 - num_parameters / num_outputs / self._num_neurons, 0.1)
+        return LazyFit(
+            stiffness,
+            float(self._risk((fitted + shifts).ravel())[0]),
+            squeeze_outputs(fitted + shifts),
+            num_parameters,
+            float(np.vdot(weights, weights) / 2),
+            -stiffness * slopes.ravel(),
+            math.sqrt(variance) / (unused * max(np.abs(fitted).max(), 1)),
+        )
 
-        # One neuron with the features h adds M·h·(h·γ²θ) to f, where M = (I + α·γ²·K·diag ℓ'')⁻¹.
-        # The two factors are taken as independent. Fitted neurons understate the variance of each.
-        damped = scipy.linalg.solve_triangular(root, whitened, lower=True, trans="T") / stiffness
-        variances = np.square(damped).sum(axis=0) + np.square(self._factor[:, rank:]).sum(axis=1)
-        noise = math.sqrt(variances.max() * (weights @ weights))
-        noise /= max(1 - num_parameters / self._num_neurons, 0.1) * max(np.abs(fitted).max(), 1)
-        figures = num_parameters, float(weights @ weights / 2), -stiffness * slopes, noise
-        return LazyFit(stiffness, risk, fitted + shifts, *figures)
+    def least_squares(self, stiffness: float) -> LazyFit:
+        """A quick substitute for `fit`, which ranks models of several outputs.
+
+        It is ridge regression on the targets of Newton's first step, such as one-hot classes. All
+        outputs then share one smoother, whose leave-one-out predictions have a closed form. Their
+        risk is taken at their best multiple.
+        """
+        gains = 1 / (self._variances + 1 / (stiffness * self._curvature))
+        fitted = self._factor @ (gains[:, None] * (self._factor.T @ self._targets))
+        leverages = np.square(self._factor) @ gains[:, None]
+        left_out = ((fitted - leverages * self._targets) / (1 - leverages)).ravel()
+        risks = [float(self._risk(each * left_out)[0]) for each in _CALIBRATIONS]
+        best = _CALIBRATIONS[np.argmin(np.nan_to_num(risks, nan=np.inf))]
+        predictions = by_example(best * left_out, self._size)
+        num_parameters = self._num_outputs * float(leverages.sum())
+        return LazyFit(stiffness, min(risks), predictions, num_parameters)
 
 
 def lazy_output_scale(factors: Factors, prior: Prior, fit: LazyFit, seed: int) -> float:
@@ -170,20 +235,26 @@ def lazy_output_scale(factors: Factors, prior: Prior, fit: LazyFit, seed: int) -
     those of neurons far in the prior's tail, which then form modes of their own. So γ also keeps
     log(m/π) under a share of |x|²/2 wherever a search looks, for u in latent coordinates x.
     """
-    family, types = ExponentialFamily.of(factors.model, prior), factors.types
-    coefficients = (fit.unit_dual_variables @ factors.pooling).astype(np.float32)
-    offset = constant_feature(factors.model) * fit.unit_dual_variables.sum()
-    size = types.shape[1]
+    num_outputs = fit.unit_dual_variables.size // factors.pooling.shape[0]
+    family, types = ExponentialFamily.of(factors.model, prior, num_outputs), factors.types
+    coefficients, offset = family.ridge_terms(fit.unit_dual_variables, factors.pooling.T.__matmul__)
+    coefficients, size = coefficients.astype(np.float32), types.shape[1]
+
+    def squared_norm(sums: np.ndarray) -> np.ndarray:
+        return sum_outputs(np.square(sums + offset, dtype=float)) + 1e-60
 
     def log_ratio(latent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        hidden = family.to_hidden(latent).astype(np.float32)
-        sums, gradient = ridge_sum_and_gradient(factors.model, types, coefficients, hidden)
-        sums, squares = (
-            (sums + offset + 1e-30)[:, None],
-            np.square(latent).sum(1, keepdims=True) + 1,
+        """log ‖s(u)‖/‖x‖, and its gradient."""
+        sums, gradient = ridge_sum_and_gradient(
+            factors.model,
+            types,
+            coefficients,
+            family.to_hidden(latent).astype(np.float32),
+            lambda sums: ((sums + offset).T / squared_norm(sums)).T,
         )
-        slope = gradient * family.jacobian(latent) / sums - latent / squares
-        return np.log(np.abs(sums) / np.sqrt(squares))[:, 0], slope
+        squares = np.square(latent).sum(axis=1) + 1
+        slope = gradient * family.jacobian(latent) - latent / squares[:, None]
+        return np.log(squared_norm(sums) / squares) / 2, slope
 
     starts = np.random.default_rng(seed).standard_normal((_NUM_STARTS, size))
     starts *= np.geomspace(1, 16, _NUM_STARTS)[:, None]
@@ -196,7 +267,7 @@ def lazy_output_scale(factors: Factors, prior: Prior, fit: LazyFit, seed: int) -
 
 
 def _random_features(factors: Factors, prior: Prior, num_neurons: int, seed: int) -> np.ndarray:
-    """H as graphs × neurons, scaled so that H·Hᵀ estimates the kernel."""
+    """H as examples × neurons, scaled so that H·Hᵀ estimates the kernel."""
     family, types = ExponentialFamily.of(factors.model, prior), factors.types
     _, (mean,), (variance,) = family.output.cumulants(np.zeros(1))
     if abs(mean) > 1e-6 * math.sqrt(variance):

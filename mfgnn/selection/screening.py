@@ -2,7 +2,8 @@
 
 Every structure is fitted at one input scale. The best few then have that scale doubled or halved
 for as long as it helps, and the best of all are fitted again with more neurons. A fit is only as
-stiff as the particle solver can resolve.
+stiff as the particle solver can resolve. With several outputs, all but the last fits are by least
+squares.
 """
 
 import dataclasses
@@ -17,7 +18,8 @@ from mfgnn.embedding.embed import host_factors
 from mfgnn.embedding.factors import Factors
 from mfgnn.gibbs.newton import STANDARD_ERRORS
 from mfgnn.gibbs.particles import default_max_points
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.model.losses import Loss
 from mfgnn.model.networks import Network
 from mfgnn.model.priors import Prior
@@ -28,6 +30,10 @@ STRUCTURES = {
     "filter": ("sum", "sym"),
     "hops": ((0, 1), (0, 1, 2), (0, 1, 2, 3)),
     "readout": ("sum", "mean"),
+}
+NODE_STRUCTURES = {
+    "filter": ("sym", "rw"),
+    "hops": ((0,), (1,), (2,), (3,), (0, 1), (0, 1, 2)),
 }
 # The rms norm of the node embeddings: the first to try, and the most doublings or halvings of it.
 _FIRST_NORM, _MAX_DOUBLINGS = 2.0, 4
@@ -52,6 +58,10 @@ class Screened(NamedTuple):
     """Whether the risk was still falling at the stiffness which that many can resolve."""
 
     @property
+    def method(self) -> str:
+        return "least squares" if self.best.unit_dual_variables is None else "lazy limit"
+
+    @property
     def best(self) -> LazyFit:
         return min(self.path, key=lambda fit: np.nan_to_num(fit.risk, nan=np.inf))
 
@@ -61,32 +71,34 @@ class Screening:
     """The search on one data set.
 
     Attributes:
-        data: The graphs, with the labels that the loss takes.
+        data: The examples, with the labels that the loss takes.
         template: A network whose other options every candidate shares.
         fixed: The names of those of its options that are not searched.
+        num_outputs: Those of the problem.
         stiffness: α·γ², if it is not searched.
         tolerance: That of the full solve.
         max_points: Its limit on the particles, if the user gave one.
-        num_graphs: The size of its training set, of which ``data`` may be a sample.
+        num_examples: The size of its training set, of which ``data`` may be a sample.
     """
 
-    data: GraphDataset
+    data: Dataset
     template: Network
     fixed: frozenset[str]
     prior: Prior
     loss: Loss
+    num_outputs: int
     stiffness: float | None
     tolerance: float
     max_points: int | None
-    num_graphs: int
+    num_examples: int
     seed: int
 
     def run(self, bar: Progress) -> list[Screened]:
         """All candidates. The finalists come first, and each part is ordered by its risk."""
         found: dict[Network, Screened] = {}
 
-        def screen(model: Network, num_neurons: int = _NUM_NEURONS) -> float:
-            found[model] = self._screen(model, num_neurons)
+        def screen(model: Network, *, is_finalist: bool = False) -> float:
+            found[model] = self._screen(model, is_finalist)
             bar.update(len(found), detail=f"leave-one-out risk {risk(ranked()[0]):.4g}")
             return risk(model)
 
@@ -114,15 +126,21 @@ class Screening:
                     break
         finalists, others = ranked()[:_NUM_FINALISTS], ranked()[_NUM_FINALISTS:]
         for model in finalists:
-            screen(model, _FINAL_NEURONS)
+            screen(model, is_finalist=True)
         return [found[model] for model in (*sorted(finalists, key=risk), *others)]
 
     def _structures(self) -> list[dict[str, Any]]:
         # Graphs without features of their own have little but their degrees.
         bins = 0 if self.data.schema.max_degree is None else self._degree_bins
-        options: dict[str, Any] = STRUCTURES | {"degree_bins": (bins,)}
+        options: dict[str, Any] = (
+            NODE_STRUCTURES if isinstance(self.data, NodeDataset) else STRUCTURES
+        )
+        options = options | {"degree_bins": (bins,)}
         free = {name: values for name, values in options.items() if name not in self.fixed}
-        return [dict(zip(free, each, strict=True)) for each in itertools.product(*free.values())]
+        found = [dict(zip(free, each, strict=True)) for each in itertools.product(*free.values())]
+        # Hop 0 alone is the same under every filter.
+        first = found[0].get("filter")
+        return [x for x in found if x.get("hops") != (0,) or x.get("filter") == first]
 
     @property
     def _degree_bins(self) -> int:
@@ -138,15 +156,16 @@ class Screening:
             factors = self._unscaled(model.filter, model.hops, model.degree_bins)
             squares = factors.pooling.sum(axis=0) @ np.square(factors.types, dtype=float).sum(1)
             scales["input_scale"] = rounded(
-                _FIRST_NORM / (np.sqrt(squares / self.data.num_nodes) or 1)
+                _FIRST_NORM / (np.sqrt(squares / self.data.example_sizes.sum()) or 1)
             )
         return dataclasses.replace(model, **scales)
 
     def _intercept(self, model: Network) -> float:
         """The size of a pooled activation; more if the targets' mean is far above their spread."""
-        size = self.data.num_nodes / len(self.data) if model.readout == "sum" else 1.0
-        labels = self.data.labels.astype(float)
-        offset = abs(labels.mean()) / (labels.std() or 1) if self.data.classes is None else 1.0
+        size = self.data.example_sizes.mean() if model.readout == "sum" else 1.0
+        labels = np.ma.masked_invalid(self.data.labels.astype(float))
+        offset = np.linalg.norm(labels.mean(0)) / (np.linalg.norm(labels.std(0)) or 1)
+        offset = offset if self.data.classes is None else 1.0
         return rounded(size * np.clip(offset, 1, 100))
 
     def lazy_output_scale(self, candidate: Screened) -> float:
@@ -158,20 +177,25 @@ class Screening:
         factors = self._unscaled(model.filter, model.hops, model.degree_bins)
         pooling = factors.pooling
         if model.readout == "mean":
-            pooling = pooling / self.data.graphs.n_node[:, None]
+            pooling = pooling / self.data.example_sizes[:, None]
         return Factors(factors.types * np.float32(model.input_scale), pooling, model)
 
-    def _screen(self, model: Network, num_neurons: int) -> Screened:
-        factors = self._factors(model)
-        limit = LazyLimit(factors, self.prior, self.loss, self.data.labels, num_neurons, self.seed)
+    def _screen(self, model: Network, is_finalist: bool) -> Screened:
+        factors, num_neurons = self._factors(model), _FINAL_NEURONS if is_finalist else _NUM_NEURONS
+        task = self.loss, self.data.labels, self.num_outputs
+        limit = LazyLimit(factors, self.prior, *task, num_neurons, self.seed)
+        fit_at = limit.fit if is_finalist or self.num_outputs == 1 else limit.least_squares
         size = np.clip(
             _MAX_WORK // (factors.types.size + 32 * len(factors.types)), _MIN_POINTS, _MAX_POINTS
         )
-        max_points = self.max_points or min(int(size), default_max_points(self.num_graphs))
+        storable = default_max_points(self.num_examples, factors.types.shape[1])
+        max_points = self.max_points or min(int(size), storable)
         max_noise = self.tolerance * math.sqrt(max_points) / (STANDARD_ERRORS * _NOISE_MARGIN)
         if self.stiffness is not None:
-            return Screened(model, (limit.fit(self.stiffness),), max_points, is_limited=False)
-        screened = Screened(model, tuple(limit.path(max_noise)), max_points, is_limited=False)
+            return Screened(model, (fit_at(self.stiffness),), max_points, is_limited=False)
+        screened = Screened(
+            model, tuple(limit.path(fit_at, max_noise)), max_points, is_limited=False
+        )
         return screened._replace(is_limited=bool(screened.best.noise >= max_noise))
 
     @functools.cached_property

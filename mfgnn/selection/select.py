@@ -18,22 +18,23 @@ from mfgnn.gibbs.newton import check_convex
 from mfgnn.gibbs.particles import check_particle_options
 from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.gibbs.solver import solve_gibbs
-from mfgnn.graphs.dataset import GraphDataset
-from mfgnn.measure.problem import Problem, resample
-from mfgnn.model.losses import Loss, loss_name
+from mfgnn.graphs.base import Dataset
+from mfgnn.measure.problem import Problem, labelled_part, resample
+from mfgnn.model.losses import Loss
 from mfgnn.model.networks import GCN, NETWORKS, Network
 from mfgnn.model.priors import Gaussian, Prior, Uniform
+from mfgnn.model.tasks import loss_name
 from mfgnn.progress import Progress
 from mfgnn.report.tables import Table
 from mfgnn.selection.screening import Screened, Screening, rounded
 from mfgnn.status import ConvergenceWarning, Status
 
-MIN_GRAPHS = 4
+MIN_EXAMPLES = 4
 # Larger training sets are screened on a sample.
 _MAX_SCREENED = 8192
 # An output scale this many times below the lazy one is tried too, where the kernel and the data are
 # small: node types × (dimension + 16), and graphs.
-_RICH_RATIO, _MAX_RICH_COST, _MAX_RICH_GRAPHS = 4, 4e4, 2000
+_RICH_RATIO, _MAX_RICH_COST, _MAX_RICH_EXAMPLES = 4, 4e4, 2000
 # It seldom wins and is much harder to solve, so it first gets a trial with these limits.
 _TRIAL_LIMITS = {"max_points": 2**14, "num_particles": 2048, "max_moves": 4}
 _TOLERANCE, _MAX_MOVES = 0.05, 32
@@ -48,7 +49,8 @@ class Candidate(NamedTuple):
     accuracy: float | None
     num_parameters: float
     method: str
-    """The status of a full solve, ``trial only``, or ``lazy limit``, where α stands for α·γ²."""
+    """The status of a full solve, or ``trial only``; or else ``lazy limit`` or ``least squares``,
+    where α stands for α·γ²."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -85,7 +87,7 @@ class Selection:
 
 
 def select_model(
-    data: GraphDataset,
+    data: Dataset,
     *,
     key: jax.Array,
     loss: Loss | str | Callable[[Any, Any], jax.Array] | None = None,
@@ -111,9 +113,10 @@ def select_model(
        at which the neurons begin to learn features.
 
     Args:
-        data: The training graphs, with two classes or one real target.
+        data: The training graphs or nodes, with classes or real targets.
         key: The source of all randomness.
-        loss: A smooth convex loss. By default logistic for classes, and squared for real targets.
+        loss: A smooth convex loss. By default logistic for two classes, softmax for more, and
+            squared for real targets.
         prior: A `Gaussian` or `Uniform` prior that is centred at 0.
         network: `GCN` or `MPGNN`.
         alpha: α, if it is not to be chosen.
@@ -140,9 +143,10 @@ def select_model(
         >>> bool(chosen.problem.accuracy(chosen.measure, test) > 0.6)
         True
     """
-    if not isinstance(data, GraphDataset) or len(data) < MIN_GRAPHS:
+    if not isinstance(data := labelled_part(data), Dataset) or len(data) < MIN_EXAMPLES:
         raise InputError(
-            f"select_model needs a GraphDataset of {MIN_GRAPHS} or more, not {data!r}."
+            f"select_model needs a GraphDataset or NodeDataset of {MIN_EXAMPLES} or more labelled "
+            f"examples, not {data!r}."
         )
     check_particle_options(num_particles, max_moves)
     template, alpha = _template(network, fixed), optional(positive)("alpha", alpha)
@@ -150,7 +154,7 @@ def select_model(
     template = dataclasses.replace(template, output_scale=1.0)
     default_loss = "squared" if data.classes is None else "logistic"
     base = Problem(data, template, 1.0, prior=prior, loss=loss or default_loss)
-    check_convex(base.loss, base.labels)
+    check_convex(base)
     generator = numpy_generator(random_key(key))
 
     # The posterior depends on α/n, which a sample of the graphs keeps.
@@ -159,8 +163,16 @@ def select_model(
     stiffness = alpha * scale**2 / ratio if alpha and scale else None
     seed = int(generator.integers(2**32))
     # The solver's tolerance is absolute for predictions under 1.
-    tolerance = positive("tolerance", tolerance) * min(float(np.abs(base.labels).max()) or 1, 1)
-    limits = stiffness, tolerance, optional(count)("max_points", max_points), len(data)
+    tolerance = positive("tolerance", tolerance) * min(
+        float(np.nanmax(np.abs(base.labels))) or 1, 1
+    )
+    limits = (
+        base.num_outputs,
+        stiffness,
+        tolerance,
+        optional(count)("max_points", max_points),
+        len(data),
+    )
     screening = Screening(sample, template, frozenset(fixed), prior, base.loss, *limits, seed)
     with Progress("Screening models", enabled=progress) as bar:
         screened = screening.run(bar)
@@ -238,7 +250,7 @@ def _finalists(
     lazy_scale = max(lazy_scale, 1e-3 * math.sqrt(stiffness))
     lazy = at(rounded(lazy_scale))
     cost = lazy.embedding.cost * (best.model.dimension(base.schema.num_features) + 16)
-    is_small = cost <= _MAX_RICH_COST and len(base.labels) <= _MAX_RICH_GRAPHS
+    is_small = cost <= _MAX_RICH_COST and len(base.labels) <= _MAX_RICH_EXAMPLES
     return lazy, at(rounded(lazy_scale / _RICH_RATIO)) if is_small else None
 
 
@@ -283,12 +295,12 @@ def _solve_if_better(problem: Problem, risk_to_beat: float, **options: Any) -> _
     return trial._replace(candidate=trial.candidate._replace(method="trial only"))
 
 
-def _lazy_candidate(base: Problem, sample: GraphDataset, each: Screened, ratio: float) -> Candidate:
+def _lazy_candidate(base: Problem, sample: Dataset, each: Screened, ratio: float) -> Candidate:
     fit, accuracy = each.best, None
     if sample.classes is not None:
         accuracy = float(np.mean(base.loss.predicted_label(fit.predictions) == sample.labels))
     figures = fit.risk, accuracy, fit.num_parameters
-    return Candidate(each.model, ratio * fit.stiffness, *figures, "lazy limit")
+    return Candidate(each.model, ratio * fit.stiffness, *figures, each.method)
 
 
 def candidates_of(selection: Selection) -> tuple[tuple[Candidate, ...], tuple[Screened, ...]]:
@@ -309,7 +321,7 @@ def _table(
             model.degree_bins,
             model.input_scale,
             rounded(alpha * model.output_scale**2),
-            "∞" if method == "lazy limit" else model.output_scale,
+            "∞" if method in ("lazy limit", "least squares") else model.output_scale,
             round(num_parameters),
             risk,
             *[f"{accuracy or 0:.1%}"] * has_classes,
@@ -325,6 +337,10 @@ def _table(
         "neurons move. parameters: their effective number.",
         *filter(None, [response.warning]),
     ]
+    if problem.num_outputs > 1:
+        notes.append(
+            "least squares: a quick substitute for the lazy limit that only ranks the candidates."
+        )
     if is_limited:
         notes.append(
             "The risk still falls at the largest α·γ² that the solver can resolve. For a closer "
@@ -355,7 +371,7 @@ def _flags(problem: Problem) -> str | None:
         "model": (kind, "gcn"),
         "degree_bins": (model.degree_bins, 0),
         "activation": (model.activation, "tanh"),
-        "loss": (names[-1], "logistic"),
+        "loss": (names[-1], "softmax" if len(problem.schema.classes or ()) > 2 else "logistic"),
         "prior": (type(prior).__name__.lower(), "gaussian"),
         "prior_scale": (scale, 1),
     }

@@ -4,7 +4,7 @@ import pytest
 import scipy.stats
 
 import mfgnn as mf
-from mfgnn.model.losses import as_loss
+from mfgnn.model.tasks import as_loss
 
 
 @pytest.mark.parametrize(

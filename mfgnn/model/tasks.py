@@ -1,0 +1,104 @@
+"""Names the losses, and matches a loss to the labels of a data set."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mfgnn.arguments import choose
+from mfgnn.errors import InputError, warn
+from mfgnn.graphs.base import Dataset, with_numeric_targets
+from mfgnn.graphs.schema import Schema, format_values
+from mfgnn.model.losses import FunctionLoss, Logistic, Loss, MarginLoss, Squared
+from mfgnn.model.vector_losses import Softmax, SumOverTargets, VectorFunctionLoss, VectorLoss
+
+LOSSES: dict[str, Loss] = {"logistic": Logistic(), "squared": Squared(), "softmax": Softmax()}
+
+
+class Task(NamedTuple):
+    """What a model is trained on."""
+
+    loss: Loss
+    """It gives one number for each example, however many outputs there are."""
+    data: Dataset
+    """With the labels that the loss takes."""
+    schema: Schema
+    """That of the data, with the model's number of outputs."""
+
+
+def as_loss(loss: Loss | str | Callable[[Any, Any], jax.Array]) -> Loss:
+    """The loss that a name, a function or a `Loss` stands for."""
+    if isinstance(loss, Loss):
+        return loss
+    if isinstance(loss, type):
+        raise InputError(f"Pass an instance of the loss: {loss.__name__}().")
+    return FunctionLoss(loss) if callable(loss) else LOSSES[choose("loss", loss, LOSSES)]
+
+
+def loss_name(loss: Loss) -> str | None:
+    """Its name in `LOSSES`, if it has one."""
+    given = loss.loss if isinstance(loss, SumOverTargets) else loss
+    return next((name for name, known in LOSSES.items() if known == given), None)
+
+
+def for_schema(loss: Loss, schema: Schema) -> Loss:
+    """The form of a loss for a model with this schema's outputs."""
+    if schema.num_outputs == 1 or isinstance(loss, VectorLoss):
+        return loss
+    has_classes = schema.classes is not None
+    if isinstance(loss, FunctionLoss) and _takes_all_outputs(loss.function, schema):
+        return VectorFunctionLoss(loss.function, has_classes)
+    if has_classes:
+        return Softmax() if type(loss) is Logistic else loss
+    return SumOverTargets(loss)
+
+
+def task_of(loss: Loss, data: Dataset) -> Task:
+    """Raises an `InputError` if the loss cannot train on these labels.
+
+    The indices 0 … k − 1 of classes are never used as quantities. A loss of one output trains on
+    ±1 for two classes, and on the classes themselves if they are other numbers.
+    """
+    loss = for_schema(loss, data.schema)
+    is_vector = isinstance(loss, VectorLoss)
+    if data.classes and len(data.classes) != 2 and not (is_vector or isinstance(loss, MarginLoss)):
+        if not data.schema.has_numeric_classes:
+            raise InputError(
+                "This loss needs numbers or two classes, but the labels are the names "
+                f"{format_values(data.classes)}. Use the softmax loss, choose two with classes= "
+                "(--classes A B), one against the rest with one_vs_rest= (--one-vs-rest A), or "
+                "give numbers with data.with_labels(numbers)."
+            )
+        data = with_numeric_targets(data)
+    loss.check(data)
+    schema = data.schema
+    if is_vector and schema.num_outputs == 1:
+        schema = dataclasses.replace(schema, output_per_class=True)
+    return Task(loss, data, schema)
+
+
+def _takes_all_outputs(function: Callable[[Any, Any], Any], schema: Schema) -> bool:
+    """Whether a function maps the outputs of one example to one number."""
+
+    def gives_scalar(outputs: tuple[int, ...], label: jax.ShapeDtypeStruct) -> bool:
+        try:
+            result = jax.eval_shape(function, jax.ShapeDtypeStruct(outputs, jnp.float32), label)
+        except (TypeError, ValueError, IndexError):
+            return False
+        return result.shape == ()
+
+    outputs = (schema.num_outputs,)
+    if schema.classes is None:
+        return gives_scalar(outputs, jax.ShapeDtypeStruct(outputs, jnp.float32))
+    if not gives_scalar(outputs, jax.ShapeDtypeStruct((), jnp.int32)):
+        return False
+    if schema.has_numeric_classes and gives_scalar((), jax.ShapeDtypeStruct((), jnp.float32)):
+        warn(
+            "The loss function takes one output as well as several, so the model gets one, and "
+            "the classes are taken as numbers. For an output for each class, subclass VectorLoss. "
+            "To confirm the numbers, load the data with regression=True."
+        )
+        return False
+    return True
