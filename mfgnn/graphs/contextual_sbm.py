@@ -114,7 +114,7 @@ class ContextualSBM:
             batches.pack(nodes, *edges, np.array([size])),
             class_labels(names).astype(np.float32)[classes],
             classes,
-            Schema(attributes=("",) * self.num_features, classes=names),
+            Schema(attributes=("",) * self.num_features, classes=names, node_task=True),
             self.name,
         )
 

@@ -39,8 +39,8 @@ def simplify(raw: RawGraphs, *, ignore_weights: bool) -> Edges:
     senders, receivers = raw.senders, raw.receivers
     if not present.all():
         senders, receivers = senders[present], receivers[present]
-    if raw.directed:
-        _warn_if_asymmetric(senders, receivers, num_nodes, raw.source)
+    if raw.directed is not False:
+        _warn_if_directed(raw, batches.has_reverse(senders, receivers, num_nodes))
     if weights is None and raw.edge_attributes is None and not raw.edge_labels:
         return Edges(*batches.to_simple_undirected(senders, receivers, num_nodes))
 
@@ -138,13 +138,13 @@ def _merge_weights(
     return largest
 
 
-def _warn_if_asymmetric(
-    senders: np.ndarray, receivers: np.ndarray, num_nodes: int, source: str
-) -> None:
-    if number := np.count_nonzero(~batches.has_reverse(senders, receivers, num_nodes)):
+def _warn_if_directed(raw: RawGraphs, has_reverse: np.ndarray) -> None:
+    # An undirected graph lists its edges all once or all twice.
+    if not has_reverse.all() and (raw.directed or has_reverse.any()):
         warn(
-            f"{source} is directed: {number:,} of {len(senders):,} edges have no reverse. The "
-            "models take undirected graphs, so the directions are dropped."
+            f"{raw.source} {'is' if raw.directed else 'looks'} directed: "
+            f"{np.count_nonzero(~has_reverse):,} of {len(has_reverse):,} edges have no reverse. "
+            "The models take undirected graphs, so the directions are dropped."
         )
 
 

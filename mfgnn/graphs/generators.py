@@ -9,6 +9,7 @@ import numpy as np
 
 from mfgnn.arguments import count, positive_finite
 from mfgnn.errors import InputError
+from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.batches import check_size, pack
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.graphs.schema import Schema
@@ -19,10 +20,10 @@ MAX_PAIRS_PER_CHUNK = 2**21
 
 
 class Source(Protocol):
-    """A population of labelled graphs: a generator, or a data set."""
+    """A population of labelled examples: a generator, or a data set of graphs or of nodes."""
 
-    def sample(self, key: jax.Array, n: int) -> GraphDataset:
-        """Draws n independent graphs."""
+    def sample(self, key: jax.Array, n: int) -> Dataset:
+        """Draws n independent examples."""
         ...
 
 
@@ -236,7 +237,7 @@ def _check_probability(value: float) -> float:
 
 
 # The five sets of Aminian, He, Reinert, Szpruch and Cohen (2024), each of 200 graphs there.
-PAPER_SETS: dict[str, Source] = {
+PAPER_SETS: dict[str, StochasticBlockModel | ErdosRenyi] = {
     source.name: source
     for source in (
         StochasticBlockModel([40, 60], [[0.25, 0.13], [0.13, 0.37]], name="SBM-1"),

@@ -13,14 +13,13 @@ import jax
 
 from mfgnn.arguments import choose
 from mfgnn.errors import InputError, warn
-from mfgnn.graphs.building import build_dataset
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.graphs.generators import NUM_GRAPHS, SOURCES
 from mfgnn.graphs.nodes import NodeDataset
-from mfgnn.graphs.preprocessing import schema_of
+from mfgnn.graphs.preprocessing import Options, schema_of
 from mfgnn.graphs.raw import RawGraphs
-from mfgnn.graphs.readers import dgcnn, files, markup, npz, ogb, tables, text, tu
-from mfgnn.graphs.readers.options import RawTables, ReadOptions, check_choices, refuse_unused
+from mfgnn.graphs.readers import dgcnn, files, markup, npz, ogb, tables, tu
+from mfgnn.graphs.readers.options import ReadOptions, check_choices, refuse_unused
 from mfgnn.graphs.schema import Symbol
 
 # The first reader that accepts a path reads it. The last two take any folder and any file.
@@ -82,7 +81,8 @@ def load(
             `CorePeriphery`); the synthetic sets ``"SBM-1"``, ``"SBM-2"``, ``"SBM-3"``, ``"ER-4"``
             and ``"ER-5"`` of Aminian et al.; or a known TU data set such as ``"PROTEINS"``, which
             is downloaded once. An existing path takes precedence over a name.
-        like: A data set or a trained model whose feature columns, scaling and classes to use.
+        like: A data set or a trained model whose feature columns, scaling and classes to use. The
+            columns that it chose by name and its ``ignore_edge_weights`` apply too.
         attributes: Whether to use node attributes in addition to node labels. Without node labels,
             and in formats other than TU and DGCNN, they are always used.
         scale: Whether to standardise the attributes and rescale every feature row to norm ≤ 1.
@@ -186,17 +186,18 @@ def load(
         if key is not None:
             raise InputError(f"key only applies to a synthetic data set, and {source} is not one.")
         reader = _reader_of(found)
-        refuse_unused(choices, getattr(reader, "OPTIONS", ()), reader.DESCRIPTION)
+        refuse_unused(choices, reader.OPTIONS, reader.DESCRIPTION)
         schema = None if like is None else schema_of(like)
         real_targets = not schema.from_classes if schema and schema.classes is None else regression
         options = ReadOptions(
             schema=schema,
+            attributes=attributes or bool(schema and schema.attributes),
             regression=real_targets,
             ignore_labels=ignore_labels,
-            ignore_edge_weights=ignore_edge_weights,
+            ignore_edge_weights=ignore_edge_weights or bool(schema and schema.ignore_edge_weights),
             **choices,
         )
-        raw = _read(reader, found, options, attributes or bool(schema and schema.attributes))
+        raw = _read(reader, found, options)
         if reader not in (tu, dgcnn):
             attributes = attributes or raw.attributes is not None
         if raw.targets is None and like is None and not ignore_labels and reader in (tu, ogb, npz):
@@ -205,23 +206,23 @@ def load(
     else:
         refuse_unused(choices, (), "a synthetic data set")
         raw = _generate(found, jax.random.key(0) if key is None else key)
+    if like is not None and schema_of(like).node_task != raw.node_task:
+        raise InputError(
+            f"The examples of {source} are {raw.example_name}s, and those of training (like=) were "
+            f"{'graphs' if raw.node_task else 'nodes'}. Give data of the same kind."
+        )
     if ignore_labels:
         raw = dataclasses.replace(raw, targets=None)
-    data = build_dataset(
-        raw,
+    kind = NodeDataset if raw.node_task else GraphDataset
+    encoding = Options(
         like=like,
-        attributes=attributes,
         scale=scale,
         regression=regression,
         drop_empty=drop_empty,
         ignore_edge_weights=ignore_edge_weights,
         ignore_unknown_node_labels=ignore_unknown_node_labels,
     )
-    if like is None and isinstance(raw, RawTables):
-        chosen = dataclasses.replace(
-            data.schema, label_columns=raw.label_columns, node_label_columns=raw.node_label_columns
-        )
-        data = dataclasses.replace(data, schema=chosen)
+    data = kind._from_raw(raw, raw.name, encoding, attributes=attributes)
     if classes is not None:
         return data.select_classes(*classes)
     return data if one_vs_rest is None else data.one_vs_rest(one_vs_rest)
@@ -283,12 +284,10 @@ def _pickle_error(path: Path) -> InputError:
     )
 
 
-def _read(reader: ModuleType, path: Path, options: ReadOptions, attributes: bool) -> RawGraphs:
+def _read(reader: ModuleType, path: Path, options: ReadOptions) -> RawGraphs:
     try:
-        if reader in (tu, dgcnn):
-            return reader.read(path, attributes=attributes, regression=options.regression)
         return reader.read(path, options)
-    except text.UnknownFormatError as error:
+    except files.UnknownFormatError as error:
         formats = [each.DESCRIPTION for each in (tu, *(r for r in READERS if r is not tu))]
         raise InputError(
             f"{error} Give {', '.join(formats[:-1])}, or {formats[-1]}. Unpack any other archive "

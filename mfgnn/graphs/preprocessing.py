@@ -70,12 +70,16 @@ def preprocess(
         )
     targets = None if raw.targets is None else _check_targets(raw)[kept]
     raw = _with_canonical_attributes(raw)
+    ignore_edge_weights |= like is not None and schema_of(like).ignore_edge_weights
     simple = edges.simplify(raw, ignore_weights=ignore_edge_weights)
     degrees = np.bincount(simple.senders, minlength=int(raw.n_node.sum()))
     if like is None:
         schema = _fit_features(raw, degrees, attributes=attributes, scale=scale)
+        schema = _with_origin(schema, raw, ignore_edge_weights)
     else:
-        schema = dataclasses.replace(schema_of(like), output_per_class=False)
+        schema = dataclasses.replace(
+            schema_of(like), output_per_class=False, node_task=raw.node_task
+        )
         rescales = scale and not schema.is_scaled and schema.attributes
         if rescales or (regression and schema.classes is not None):
             raise InputError("like= fixes the scaling and the targets: set those on the first set.")
@@ -109,6 +113,18 @@ def schema_of(like: Any) -> Schema:
             f"{type(like).__name__} has no feature columns."
         )
     return schema
+
+
+def _with_origin(schema: Schema, raw: RawGraphs, ignore_edge_weights: bool) -> Schema:
+    """The schema with what ``like=`` needs to read another source in the same way."""
+    return dataclasses.replace(
+        schema,
+        label_columns=raw.label_columns,
+        node_label_columns=raw.node_label_columns,
+        key_columns=raw.key_columns,
+        node_task=raw.node_task,
+        ignore_edge_weights=bool(ignore_edge_weights) and raw.edge_weights is not None,
+    )
 
 
 def _non_empty_mask(raw: RawGraphs, drop_empty: bool) -> np.ndarray:

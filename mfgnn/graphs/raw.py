@@ -23,7 +23,7 @@ class RawGraphs:
         n_node: The size of each graph.
         senders: One end of each edge. Edges may be duplicates, self-loops or in one direction.
         receivers: The other end.
-        directed: Whether the source says that its edges have directions.
+        directed: Whether the edges have directions, or None if the source does not say.
         targets: One raw label or one row of real targets per example, with NaN or None where one
             is missing. None if there are no labels at all.
         target_names: One name per column of several targets, or nothing.
@@ -39,6 +39,9 @@ class RawGraphs:
         ids: The name of each example in the source.
         may_have_dummy_labels: Whether the format requires a label even on featureless nodes.
         index_base: The number of the first graph or node in the source, 0 or 1.
+        label_columns: For a table, as in `Schema`.
+        node_label_columns: Likewise.
+        key_columns: Likewise.
     """
 
     source: str
@@ -47,7 +50,7 @@ class RawGraphs:
     n_node: np.ndarray
     senders: np.ndarray
     receivers: np.ndarray
-    directed: bool = False
+    directed: bool | None = False
     targets: Any
     target_names: tuple[str, ...] = ()
     real_targets: bool = False
@@ -62,6 +65,9 @@ class RawGraphs:
     ids: np.ndarray | None = None
     may_have_dummy_labels: bool = False
     index_base: int = 0
+    label_columns: tuple[str, ...] = ()
+    node_label_columns: tuple[str, ...] = ()
+    key_columns: tuple[tuple[str, str], ...] = ()
 
     @property
     def example_name(self) -> str:

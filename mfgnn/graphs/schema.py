@@ -15,7 +15,7 @@ MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 # Stored only if they differ from their defaults, so that earlier releases read the other files.
 _OPTIONAL_FIELDS = (
     *("targets", "output_per_class", "unit_rows", "edge_attributes", "edge_labels"),
-    *("label_columns", "node_label_columns"),
+    *("label_columns", "node_label_columns", "key_columns", "node_task", "ignore_edge_weights"),
 )
 
 
@@ -52,6 +52,10 @@ class Schema:
             follow the real-valued columns.
         label_columns: The columns that held the labels, if the source was a table.
         node_label_columns: Likewise, the column of each block of node labels.
+        key_columns: Likewise, pairs of an option such as ``"weight_column"`` and the column that
+            it chose.
+        node_task: Whether the examples are nodes.
+        ignore_edge_weights: Whether the source had edge weights that were ignored.
     """
 
     attributes: tuple[str, ...] = ()
@@ -68,6 +72,9 @@ class Schema:
     edge_labels: tuple[tuple[Symbol, ...], ...] = ()
     label_columns: tuple[str, ...] = ()
     node_label_columns: tuple[str, ...] = ()
+    key_columns: tuple[tuple[str, str], ...] = ()
+    node_task: bool = False
+    ignore_edge_weights: bool = False
 
     @property
     def num_features(self) -> int:

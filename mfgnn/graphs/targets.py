@@ -83,6 +83,15 @@ def is_missing(values: np.ndarray) -> np.ndarray:
     return np.array(found, bool).reshape(values.shape)
 
 
+def mask_unlabelled(labels: np.ndarray) -> np.ndarray:
+    """The labels, masked where −1 stands among the classes 0 … k − 1 for an unlabelled node."""
+    if labels.dtype.kind not in "if" or labels.size != len(np.atleast_1d(labels)):
+        return labels
+    others = np.unique(labels[(labels != -1) & ~np.isnan(labels)])
+    are_classes = len(others) >= 2 and np.array_equal(others, np.arange(len(others)))
+    return np.ma.masked_equal(labels, -1) if are_classes else labels
+
+
 def known_labels(raw: np.ndarray) -> np.ndarray:
     """The raw labels that are not missing, as a vector of integers, floats or strings."""
     return as_symbols(raw[~is_missing(raw)], "The labels")

@@ -14,7 +14,6 @@ import pytest
 import scipy.sparse
 
 from mfgnn.errors import InputError
-from mfgnn.graphs.building import build_dataset
 from mfgnn.graphs.dataset import GraphDataset
 from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.graphs.raw import RawGraphs
@@ -109,7 +108,7 @@ def test_splits_and_ids_of_graphs_follow_when_empty_graphs_are_dropped():
         splits={"train": np.array([4, 1, 0]), "test": np.array([2, 3])},
         ids=np.array([*"abcde"]),
     )
-    data = build_dataset(raw, attributes=True, drop_empty=True)
+    data = GraphDataset._from_raw(raw, "files", {"drop_empty": True})
     np.testing.assert_array_equal(data.graphs.nodes, np.eye(4))
     for found, test in [(data, ["c", "d"]), (data.select_classes(0, 2), ["d"])]:
         ids = {name: found[part].ids.tolist() for name, part in found.splits.items()}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mfgnn.graphs.loading import load
-from mfgnn.graphs.readers import tu
+from mfgnn.graphs.readers.files import MAX_ZIP_BYTES
 
 
 def test_the_sample_is_read_as_written(write_tu):
@@ -232,6 +232,6 @@ def test_a_damaged_zip_is_refused(write_tu, tmp_path):
 def test_a_zip_that_unpacks_past_the_limit_is_refused_unread(tmp_path):
     with zipfile.ZipFile(tmp_path / "big.zip", "w") as archive:
         archive.writestr("BIG_A.txt", "1, 2\n")
-        archive.infolist()[0].file_size = 2 * tu.MAX_UNPACKED_BYTES
+        archive.infolist()[0].file_size = 2 * MAX_ZIP_BYTES
     with pytest.raises(ValueError, match="1,024 MiB, over the limit of 512 MiB"):
         load(tmp_path / "big.zip")

@@ -2,6 +2,5 @@
 
 A file format is one module with ``accepts(path)``, ``read(path, options)``, the names of the
 ``OPTIONS`` that it takes and a ``DESCRIPTION`` for error messages. It is listed in
-``mfgnn.graphs.loading.READERS``. The TU and DGCNN formats have no choices of their own, and are
-read by ``read(path, *, attributes, regression)``.
+``mfgnn.graphs.loading.READERS``.
 """

@@ -70,6 +70,7 @@ def read_arrays(
         n_node=n_node,
         senders=edge_list[:, 0],
         receivers=edge_list[:, 1],
+        directed=False if adjacency is None else None,
         targets=labels,
         target_names=column_names(labels),
         node_labels=tuple(as_symbols(column, "Node labels") for column in columns),

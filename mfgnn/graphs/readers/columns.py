@@ -44,16 +44,21 @@ class Features(NamedTuple):
 
 
 def names_of(option: str, options: ReadOptions) -> tuple[str, ...]:
-    """The name that an option gives to its column, or else the usual ones."""
-    given = getattr(options, option)
-    return USUAL_NAMES[option] if given is None else (given,)
+    """The name that an option gives to its column, or else that of training and the usual ones."""
+    if (given := getattr(options, option)) is not None:
+        return (given,)
+    return (*filter(None, [_chosen_in_training(option, options)]), *USUAL_NAMES[option])
 
 
 def find(frame: Frame, option: str, options: ReadOptions, *, required: bool = False) -> str | None:
-    """The column of an option. One that the option names must exist."""
-    if required or getattr(options, option) is not None:
+    """The column of an option. One that was chosen by name, here or in training, must exist."""
+    if required or getattr(options, option) or _chosen_in_training(option, options):
         return frame.require(names_of(option, options), f"Choose one with {spell(option)}.")
     return frame.find(USUAL_NAMES[option])
+
+
+def _chosen_in_training(option: str, options: ReadOptions) -> str | None:
+    return dict(options.schema.key_columns).get(option) if options.schema else None
 
 
 def text_columns(options: ReadOptions) -> list[str]:
@@ -105,7 +110,7 @@ def find_split(frame: Frame, options: ReadOptions) -> list[str]:
 
 def read_split(frame: Frame, names: Sequence[str]) -> dict[str, np.ndarray]:
     """A mask of the rows in each part of the split."""
-    masks = {part: name for part in _PARTS if (name := frame.find(_MASKS[part])) in names}
+    masks = {part: name for part in _PARTS if (name := frame.find(_MASKS[part])) and name in names}
     if masks or not names:
         return {part: frame.numbers(name, blanks=True) > 0 for part, name in masks.items()}
     codes, words = frame.text(names[0])
@@ -205,7 +210,8 @@ def _guess_label(frame: Frame, options: ReadOptions, taken: Collection[str]) -> 
         if _is_identifier(frame, name, options) or any(_is_copy(frame, name, key) for key in taken)
     ]
     candidates = [name for name in usual if name not in names]
-    is_guess = not candidates
+    # Under like=, another column of words would hold other classes than those of training.
+    is_guess = not candidates and not (options.schema and options.schema.label_columns)
     if is_guess:
         words = [name for name in free if name not in usual and not frame.is_numeric(name)]
         candidates = [

@@ -15,10 +15,13 @@ from mfgnn.graphs.batches import concatenate_ranges, offsets
 from mfgnn.graphs.preprocessing import numbered_attributes
 from mfgnn.graphs.raw import RawGraphs
 from mfgnn.graphs.readers import text
+from mfgnn.graphs.readers.files import NotTextError, UnknownFormatError
+from mfgnn.graphs.readers.options import ReadOptions
 from mfgnn.graphs.targets import as_symbols
 
 _NODE_LINE = "'tag degree neighbours…'"
 DESCRIPTION = "UTF-8 text in the single-file format of DGCNN"
+OPTIONS = ()
 
 
 def accepts(path: Path) -> bool:
@@ -26,14 +29,14 @@ def accepts(path: Path) -> bool:
     return True
 
 
-def read(path: Path, *, attributes: bool, regression: bool) -> RawGraphs:
+def read(path: Path, options: ReadOptions) -> RawGraphs:
     """Reads the graphs, with their attributes if asked for or if all tags are equal."""
     try:
         n_node, targets, values, widths, line_numbers = _parse(path)
-    except text.NotTextError:
+    except NotTextError:
         if path.suffix.lower() == ".txt":
             raise
-        raise text.UnknownFormatError(f"{path} is not in a format that mfgnn reads.") from None
+        raise UnknownFormatError(f"{path} is not in a format that mfgnn reads.") from None
     first = offsets(widths)
 
     def raise_if(bad: np.ndarray, problem: str, nodes: np.ndarray | None = None) -> None:
@@ -79,7 +82,7 @@ def read(path: Path, *, attributes: bool, regression: bool) -> RawGraphs:
         )
 
     table = None
-    if columns and (attributes or np.all(tags == tags[0])):
+    if columns and (options.attributes or np.all(tags == tags[0])):
         table = values[(first + 2 + degrees)[:, None] + np.arange(columns)]
         finite = np.abs(table) <= np.finfo(np.float32).max
         raise_if(~finite.all(axis=1), "an attribute is not finite in float32. Replace it.")
@@ -103,7 +106,7 @@ def _parse(path: Path) -> tuple[np.ndarray, ...]:
     rows = ((number, line.split()) for number, line in text.lines(path))
     number, fields = next(rows, (1, []))
     if len(fields) != 1 or not _is_count(fields[0]):
-        raise text.UnknownFormatError(f"{path}, line {number}: expected the number of graphs.")
+        raise UnknownFormatError(f"{path}, line {number}: expected the number of graphs.")
     num_graphs = int(float(fields[0]))
     n_node: list[int] = []
     labels: dict[int, str] = {}

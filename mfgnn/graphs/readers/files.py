@@ -13,6 +13,11 @@ from mfgnn.errors import InputError
 File = Path | zipfile.Path
 MAX_FILE_BYTES = 2**30
 MAX_ZIP_BYTES = 512 * 2**20
+MAX_TABLE_COLUMNS = 50_000
+
+
+class UnknownFormatError(InputError):
+    """A file is in no supported format. `load` adds the list of formats to the message."""
 
 
 class NotTextError(InputError):
@@ -51,7 +56,20 @@ def check_size(file: File, limit: int | None = None) -> None:
             )
 
 
-def open_zip(path: Path, limit: int, advice: str) -> zipfile.ZipFile:
+def check_width(file: File, columns: int) -> None:
+    """Refuses a table with more columns than the limit."""
+    if columns > MAX_TABLE_COLUMNS:
+        raise InputError(
+            f"{file} has {columns:,} columns, over the limit of {MAX_TABLE_COLUMNS:,}. Give the "
+            "features as (node, feature) pairs, or as a sparse matrix to from_arrays."
+        )
+
+
+def open_zip(
+    path: Path,
+    limit: int = MAX_ZIP_BYTES,
+    advice: str = "If you trust it, unpack it and load the folder.",
+) -> zipfile.ZipFile:
     """A zip file that unpacks to at most ``limit`` bytes. ``advice`` says what to do otherwise."""
     try:
         archive = zipfile.ZipFile(path)

@@ -45,6 +45,7 @@ def read_graphs(
         labels=labels,
         source="The jraph batch",
     )
+    raw = dataclasses.replace(raw, directed=None)
     return _with_edges(with_categorical(raw, features, categorical, like), real)
 
 

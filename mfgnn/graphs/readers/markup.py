@@ -32,7 +32,7 @@ def read(path: Path, options: ReadOptions) -> RawGraphs:
     """Reads the graph as its tables of nodes and edges would be read."""
     import pandas as pd
 
-    from mfgnn.graphs.readers import frames, relations
+    from mfgnn.graphs.readers import columns, frames, relations
 
     graph = _parse(path)
     nodes, edges = list(graph.nodes(data=True)), list(graph.edges(data=True))
@@ -48,17 +48,20 @@ def read(path: Path, options: ReadOptions) -> RawGraphs:
         )
 
     ends = {"source_column": [e[0] for e in edges], "target_column": [e[1] for e in edges]}
-    tables = relations.Tables(
-        frame("node", {"id_column": list(graph)}, [row for _, row in nodes]),
-        frame("edge", ends, [row for *_, row in edges]),
-    )
-    return relations.join(
-        tables,
+    edge_table = frame("edge", ends, [row for *_, row in edges])
+    weight = columns.find(edge_table, "weight_column", options)
+    if weight is not None and edge_table.cells[weight].dtype.kind == "f":
+        # As in networkx, an edge without the attribute has the weight 1.
+        edge_table = dataclasses.replace(edge_table, cells=edge_table.cells.fillna({weight: 1}))
+    node_table = frame("node", {"id_column": list(graph)}, [row for _, row in nodes])
+    raw = relations.join(
+        relations.Tables(node_table, edge_table),
         dataclasses.replace(options, **_KEYS),  # type: ignore[arg-type]
         source=str(path),
         name=Path(path.name.removesuffix(".gz")).stem,
         directed=graph.is_directed(),
     )
+    return dataclasses.replace(raw, key_columns=options.key_columns)
 
 
 def _scalars(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from mfgnn.graphs.preprocessing import numbered_attributes
 from mfgnn.graphs.raw import RawGraphs
 from mfgnn.graphs.readers import files
 from mfgnn.graphs.readers.options import ReadOptions, spell
-from mfgnn.graphs.readers.text import UnknownFormatError
 from mfgnn.graphs.schema import format_values
+from mfgnn.graphs.targets import mask_unlabelled
 
 DESCRIPTION = "an .npz file of one graph"
 OPTIONS = ("split",)
@@ -36,7 +36,7 @@ def read(path: Path, options: ReadOptions) -> RawGraphs:
         elif "edges" in arrays.members:
             fields = _read_edge_list_layout(arrays, options)
         else:
-            raise UnknownFormatError(
+            raise files.UnknownFormatError(
                 f"{path} has neither the array 'adj_indptr' nor 'edges', but "
                 f"{format_values(arrays.members) or 'none at all'}."
             )
@@ -44,6 +44,8 @@ def read(path: Path, options: ReadOptions) -> RawGraphs:
     width = 0 if fields["attributes"] is None else fields["attributes"].shape[1]
     if width > MAX_COLUMNS:
         raise InputError(f"{path} has {width:,} features, over the limit of {MAX_COLUMNS:,}.")
+    if fields["targets"] is not None and not options.regression:
+        fields["targets"] = mask_unlabelled(fields["targets"])
     return RawGraphs(
         source=str(path),
         name=path.stem,
@@ -133,7 +135,7 @@ def _read_csr_layout(arrays: _Arrays, options: ReadOptions) -> dict[str, Any]:
         "senders": entries.row,
         "receivers": entries.col,
         "edge_weights": entries.data,
-        "directed": bool((adjacency != adjacency.T).nnz),
+        "directed": True,
         "attributes": features,
         "targets": None if options.ignore_labels else _read_named_labels(arrays, num_nodes),
         "ids": arrays.per_node("node_names", num_nodes, "iufUS", needed=False),
@@ -168,17 +170,23 @@ def _read_edge_list_layout(arrays: _Arrays, options: ReadOptions) -> dict[str, A
         problem = f"has node {edges[row, side]} in row {row}. The nodes are 0 to {num_nodes - 1}."
         raise arrays.error("edges", problem)
     labels = None if options.ignore_labels else arrays.per_node("node_labels", num_nodes, "biufUS")
+    weights = arrays.get("edge_weights" if "edge_weights" in arrays.members else "edge_weight")
     return {
         "n_node": np.array([num_nodes]),
         "senders": edges[:, 0].astype(np.int64),
         "receivers": edges[:, 1].astype(np.int64),
+        "directed": None,
+        "edge_weights": None if weights is None else weights.ravel(),
+        "edge_attributes": _as_columns(arrays.get("edge_features", needed=False)),
         "attributes": _as_columns(features),
         "targets": labels,
     }
 
 
 def _as_columns(features: np.ndarray | None) -> np.ndarray | None:
-    return features[:, None] if features is not None and features.ndim == 1 else features
+    if features is None or features.ndim == 2:
+        return features
+    return features.reshape(*features.shape[:1] or (1,), int(np.prod(features.shape[1:])))
 
 
 def _read_masks(arrays: _Arrays, num_nodes: int, split: str | None) -> dict[str, np.ndarray]:

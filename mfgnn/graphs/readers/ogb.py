@@ -11,7 +11,7 @@ from mfgnn.arguments import choose
 from mfgnn.errors import InputError
 from mfgnn.graphs.batches import offsets
 from mfgnn.graphs.preprocessing import numbered_attributes
-from mfgnn.graphs.raw import RawGraphs
+from mfgnn.graphs.raw import RawGraphs, with_edge_values
 from mfgnn.graphs.readers import files
 from mfgnn.graphs.readers.options import ReadOptions, spell
 from mfgnn.graphs.schema import format_values
@@ -30,14 +30,14 @@ def accepts(path: Path) -> bool:
         return any(any(path.glob(f"{place}{_SIZES}.csv*")) for place in ("", "raw/"))
     if path.suffix.lower() != ".zip":
         return False
-    with _open_zip(path) as archive:
+    with files.open_zip(path) as archive:
         return any(name.name == _SIZES for name in _in_zip(archive))
 
 
 def read(path: Path, options: ReadOptions) -> RawGraphs:
     """Reads a graph task, or a node task if the labels are in ``node-label.csv.gz``."""
     if not path.is_dir():
-        with _open_zip(path) as archive:
+        with files.open_zip(path) as archive:
             return _read_set(path, path.stem, _in_zip(archive), options)
     is_raw = any(path.glob(f"{_SIZES}.csv*"))
     has_root = is_raw and path.resolve().name == "raw"
@@ -45,11 +45,6 @@ def read(path: Path, options: ReadOptions) -> RawGraphs:
     found = [*root.glob("*.csv*" if is_raw and not has_root else "raw/*"), *root.glob("split/*/*")]
     tables = _by_name((file.relative_to(root).as_posix(), file) for file in found)
     return _read_set(path, root.resolve().name, tables, options)
-
-
-def _open_zip(path: Path) -> zipfile.ZipFile:
-    advice = "If you trust it, unpack it and load the folder."
-    return files.open_zip(path, files.MAX_ZIP_BYTES, advice)
 
 
 def _in_zip(archive: zipfile.ZipFile) -> _Files:
@@ -81,7 +76,8 @@ def _read_set(source: Path, name: str, tables: _Files, options: ReadOptions) -> 
     if (num_nodes := int(n_node.sum())) > MAX_NODES:
         raise InputError(f"{source} has {num_nodes:,} nodes, over the limit of {MAX_NODES:,}.")
     edges = _read_edges(raw, n_node)
-    node_task = "node-label" in raw or (len(n_node) == 1 and "graph-label" not in raw)
+    is_one_unlabelled = len(n_node) == 1 and "graph-label" not in raw
+    node_task = "node-label" in raw or (is_one_unlabelled and not options.expects_graphs)
     if node_task and len(n_node) != 1:
         raise InputError(f"{source} has labels on the nodes of {len(n_node):,} graphs, not of one.")
     example, count = ("node", num_nodes) if node_task else ("graph", len(n_node))
@@ -91,22 +87,27 @@ def _read_set(source: Path, name: str, tables: _Files, options: ReadOptions) -> 
         targets = np.column_stack(labels) if labels[1:] else next(iter(labels), None)
     codes, attributes = _read_features(raw.get("node-feat"), num_nodes, "nodes", not node_task)
     edge_labels, edge_attributes = _read_features(raw.get("edge-feat"), len(edges), "edges", True)
+    weights = None
+    if "edge_weight" in raw:
+        weights = np.ravel(_read_columns(raw["edge_weight"], len(edges), "edges"), order="F")
     split_folder = (folder.parent if folder.name == "raw" else folder) / "split"
-    return RawGraphs(
+    graphs = RawGraphs(
         source=str(source),
         name=name,
         node_task=node_task,
         n_node=n_node,
         senders=edges[:, 0],
         receivers=edges[:, 1],
+        directed=None,
+        edge_weights=weights,
         targets=targets,
         node_labels=codes,
         attributes=attributes,
         attribute_names=() if attributes is None else numbered_attributes(attributes.shape[1]),
         edge_labels=edge_labels,
-        edge_attributes=edge_attributes,
         splits=_read_split(source, tables, split_folder, options.split, count),
     )
+    return with_edge_values(graphs, edge_attributes)
 
 
 def _read_edges(raw: dict[str, files.File], n_node: np.ndarray) -> np.ndarray:
@@ -179,6 +180,7 @@ def _read_columns(
     with files.open_bytes(file) as stream:
         # A blank first line is a missing label, and pandas cannot count the columns from it.
         width = stream.readline().count(b",") + 1
+        files.check_width(file, width)
         stream.seek(0)
         try:
             frame = pd.read_csv(stream, names=range(width), skip_blank_lines=False)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from mfgnn.errors import InputError
-from mfgnn.graphs.raw import RawGraphs
 from mfgnn.graphs.schema import Schema
 
 TABLE_PATHS = ("nodes", "edges", "graphs", "feature_pairs")
@@ -25,6 +24,7 @@ class ReadOptions:
     """
 
     schema: Schema | None = None
+    attributes: bool = False
     regression: bool = False
     ignore_labels: bool = False
     ignore_edge_weights: bool = False
@@ -42,13 +42,16 @@ class ReadOptions:
     graphs: Path | None = None
     feature_pairs: Path | None = None
 
+    @property
+    def key_columns(self) -> tuple[tuple[str, str], ...]:
+        """The columns of ids and weights that were chosen by name, as `Schema` records them."""
+        chosen = {option: getattr(self, option) for option in (*KEY_COLUMNS, "weight_column")}
+        return tuple((option, name) for option, name in chosen.items() if name is not None)
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RawTables(RawGraphs):
-    """Graphs from tables, with the chosen columns that `Schema` records for ``like``."""
-
-    label_columns: tuple[str, ...]
-    node_label_columns: tuple[str, ...]
+    @property
+    def expects_graphs(self) -> bool:
+        """Whether ``like`` is a graph task, so that a single graph is one example."""
+        return self.schema is not None and not self.schema.node_task
 
 
 def check_choices(**choices: Any) -> dict[str, Any]:

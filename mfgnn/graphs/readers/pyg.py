@@ -20,7 +20,7 @@ from mfgnn.graphs.readers.arrays import (
     stack_targets,
     with_categorical,
 )
-from mfgnn.graphs.targets import column_names
+from mfgnn.graphs.targets import column_names, mask_unlabelled
 
 _MASKS = {"train": "train_mask", "valid": "val_mask", "test": "test_mask"}
 
@@ -56,7 +56,7 @@ def read_nodes(
     if labels is None:
         [labels] = _field(items, "y")
         if labels is not None and not options.get("regression"):
-            labels = _mask_unlabelled(np.asarray(labels))
+            labels = mask_unlabelled(np.asarray(labels))
     splits = _read_masks(items[0], count("split", split, least=0))
     return dataclasses.replace(
         raw, targets=labels, target_names=column_names(labels), splits=splits
@@ -104,6 +104,7 @@ def _read(items: list[Any], categorical: Categorical, like: Any, *, node_task: b
         source="The Data object" if node_task else "The list of Data",
         node_task=node_task,
     )
+    raw = dataclasses.replace(raw, directed=None)
     columns = [None if values is None else np.ravel(values) for values in weights]
     if (stacked := stack_edge_values(columns, counts, raw.source)) is not None:
         raw = dataclasses.replace(raw, edge_weights=stacked[:, 0])
@@ -144,15 +145,6 @@ def _edge_pairs(index: Any, graph: int) -> np.ndarray:
             f"The edge_index of graph {graph} has shape {index.shape}, not (2, edges). {advice}."
         )
     return index.T
-
-
-def _mask_unlabelled(labels: np.ndarray) -> np.ndarray:
-    """The labels, masked where −1 stands among the classes 0 … k − 1 for an unlabelled node."""
-    if labels.dtype.kind not in "if" or labels.size != len(np.atleast_1d(labels)):
-        return labels
-    others = np.unique(labels[(labels != -1) & ~np.isnan(labels)])
-    are_classes = len(others) >= 2 and np.array_equal(others, np.arange(len(others)))
-    return np.ma.masked_equal(labels, -1) if are_classes else labels
 
 
 def _read_masks(data: Any, split: int) -> dict[str, np.ndarray]:

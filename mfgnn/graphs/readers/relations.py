@@ -9,9 +9,10 @@ import pandas as pd
 import scipy.sparse
 
 from mfgnn.errors import InputError, warn
+from mfgnn.graphs.raw import RawGraphs
 from mfgnn.graphs.readers import columns
 from mfgnn.graphs.readers.frames import Frame, normalise
-from mfgnn.graphs.readers.options import RawTables, ReadOptions, spell
+from mfgnn.graphs.readers.options import ReadOptions, spell
 from mfgnn.graphs.schema import format_values
 from mfgnn.graphs.targets import warn_if_misspelt
 
@@ -31,14 +32,19 @@ class Tables:
 
 
 def join(
-    tables: Tables, options: ReadOptions, *, source: str, name: str, directed: bool = False
-) -> RawTables:
-    """A node task, or a graph task if the node table has a graph column."""
+    tables: Tables, options: ReadOptions, *, source: str, name: str, directed: bool | None = None
+) -> RawGraphs:
+    """A node task, or a graph task if the node table has a graph column or ``like`` is one."""
     nodes = _Nodes(tables, options)
-    if nodes.graph_column is None:
-        examples, keys = tables.nodes, [nodes.id_column]
-    elif tables.graphs is None:
-        examples, keys = tables.nodes, [nodes.id_column, nodes.graph_column]
+    is_node_task = nodes.graph_column is None and not options.expects_graphs
+    if nodes.graph_column is None and not is_node_task:
+        warn(
+            f"{tables.nodes.source} has no graph column, so it is read as one graph. If it holds "
+            f"several, choose the column with {spell('graph_column')}."
+        )
+    node_keys = [nodes.id_column, *filter(None, [nodes.graph_column])]
+    if tables.graphs is None:
+        examples, keys = tables.nodes, node_keys
     else:
         examples, keys = tables.graphs, [_graph_key(tables.graphs, options)]
     split_columns = columns.find_split(examples, options)
@@ -51,25 +57,23 @@ def join(
     if label_columns and not options.ignore_labels:
         targets = columns.read_labels(examples, label_columns, options)
     masks = columns.read_split(examples, split_columns)
-    taken = [nodes.id_column, *filter(None, [nodes.graph_column])]
+    taken = list(node_keys)
     if examples is tables.nodes:
         taken += [*split_columns, *label_columns]
     else:
         used = (*keys, *split_columns, *label_columns)
         _warn_if_unused(examples, [column for column in examples.columns if column not in used])
-    if examples is tables.nodes and nodes.graph_column is not None:
+    if examples is tables.nodes and not is_node_task:
         if targets is not None:
             targets = nodes.per_graph(targets, label_columns)
         masks = {part: nodes.per_graph(mask, split_columns) for part, mask in masks.items()}
 
     features = columns.read_features(tables.nodes, options, taken)
     attributes, attribute_names = _attributes(features.numeric, tables, nodes, options)
-    edges = _read_edges(tables.edges, nodes, options)
-    is_node_task = nodes.graph_column is None
     ids = nodes.ids[nodes.id_codes] if is_node_task else nodes.graph_ids
     known = options.schema.label_columns if options.schema else ()
     spelling = {normalise(each): each for each in known}
-    return RawTables(
+    return RawGraphs(
         source=source,
         name=name,
         node_task=is_node_task,
@@ -83,7 +87,7 @@ def join(
         attribute_names=attribute_names,
         splits={part: np.flatnonzero(mask) for part, mask in masks.items()},
         ids=np.array(ids.tolist()),
-        **edges | {"directed": directed or edges["directed"]},
+        **_read_edges(tables.edges, nodes, options, directed),
     )
 
 
@@ -104,7 +108,7 @@ class _Nodes:
         self.graph_column = columns.find(
             self.frame, "graph_column", options, required=tables.graphs is not None
         )
-        self.graph, self.graph_ids = np.zeros(len(self.frame), np.int64), pd.Index([""])
+        self.graph, self.graph_ids = np.zeros(len(self.frame), np.int64), pd.Index(["0"])
         if self.graph_column is not None:
             self.graph, self.graph_ids = self._read_graphs(self.graph_column, tables.graphs)
         self._keys = pd.Index(self.graph * len(self.ids) + self.id_codes)
@@ -271,7 +275,9 @@ def _feature_names(words: pd.Index) -> list[str]:
     return list(map(str, range(numbers[-1] + 1) if numbers[-1] < 2 * len(numbers) else numbers))
 
 
-def _read_edges(frame: Frame, nodes: _Nodes, options: ReadOptions) -> dict[str, Any]:
+def _read_edges(
+    frame: Frame, nodes: _Nodes, options: ReadOptions, directed: bool | None
+) -> dict[str, Any]:
     """The fields of `RawGraphs` that describe the edges."""
     ends = [
         str(columns.find(frame, option, options, required=True))
@@ -287,11 +293,11 @@ def _read_edges(frame: Frame, nodes: _Nodes, options: ReadOptions) -> dict[str, 
         first, second = nodes.graph_ids[nodes.graph[[senders[row], receivers[row]]]]
         raise frame.error(row, f"this edge joins graph {first!r} to graph {second!r}. Correct it.")
     weight = columns.find(frame, "weight_column", options)
-    used, directed = [*ends, weight, nodes.graph_column_of(frame)], False
+    used = [*ends, weight, nodes.graph_column_of(frame)]
     if (kind := frame.find(["type"])) is not None:
         words = set(frame.text(kind)[1].str.lower())
-        if words <= {"directed", "undirected"}:
-            used, directed = [*used, kind], "directed" in words
+        if words and words <= {"directed", "undirected"}:
+            used, directed = [*used, kind], directed or "directed" in words
     others = [name for name in frame.columns if name not in used]
     return {
         "senders": nodes.position[senders],
@@ -304,6 +310,8 @@ def _read_edges(frame: Frame, nodes: _Nodes, options: ReadOptions) -> dict[str, 
 
 def _read_weights(frame: Frame, column: Any, options: ReadOptions) -> np.ndarray:
     if options.ignore_edge_weights:
+        if not frame.is_numeric(column):
+            return np.ones(len(frame))
         # A weight of 0 still means that there is no edge.
         return frame.numbers(column, blanks=True) != 0
     advice = ", or count every edge as 1 with ignore_edge_weights=True (--ignore-edge-weights)"

@@ -1,5 +1,6 @@
 """A node table and an edge table in CSV or TSV, with optional tables of features and of graphs."""
 
+import dataclasses
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -56,7 +57,8 @@ def read(path: Path, options: ReadOptions) -> RawGraphs:
         read_table("feature_pairs", "id_column", "feature") if "feature_pairs" in paths else None,
         read_table("graphs", "graph_column", "id") if "graphs" in paths else None,
     )
-    return relations.join(tables, options, source=str(path), name=name)
+    raw = relations.join(tables, options, source=str(path), name=name)
+    return dataclasses.replace(raw, key_columns=options.key_columns)
 
 
 def _is_table(path: Path) -> bool:
@@ -118,7 +120,7 @@ def _find_tables(path: Path, options: ReadOptions) -> tuple[str, dict[str, Path]
             )
         given.setdefault(role, found[0])
     if "nodes" not in given or "edges" not in given:
-        raise text.UnknownFormatError(
+        raise files.UnknownFormatError(
             f"{path} is one table, and a graph needs two. Name them alike, as in a-nodes.csv and "
             f"a-edges.csv, or give the other's path with {spell('nodes')} or {spell('edges')}."
         )

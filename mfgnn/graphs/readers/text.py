@@ -10,9 +10,8 @@ from typing import IO
 import numpy as np
 
 from mfgnn.errors import InputError, warn
-from mfgnn.graphs.readers.files import File as File
-from mfgnn.graphs.readers.files import NotTextError as NotTextError
-from mfgnn.graphs.readers.files import reading
+from mfgnn.graphs.batches import has_reverse
+from mfgnn.graphs.readers.files import File, reading
 
 _HEADER_ADVICE = "Remove any header, or correct the value."
 # Spreadsheets pad rows with separators, and write an empty row as separators alone.
@@ -23,10 +22,6 @@ TRUNCATED = (
     "the file is truncated in graph {graph}, the only one with edges in one direction. Restore "
     "the file, or list these edges in both directions too."
 )
-
-
-class UnknownFormatError(InputError):
-    """A file is in no supported format. `load` adds the list of formats to the message."""
 
 
 @contextlib.contextmanager
@@ -183,18 +178,11 @@ def is_truncated(edges: np.ndarray, graph_of_edge: np.ndarray, n_node: np.ndarra
         return False
     num_nodes = int(n_node.sum())
     in_last, not_loop = graph_of_edge == graph_of_edge[-1], edges[:, 0] != edges[:, 1]
-    has_reverse = _has_reverse(edges[in_last & not_loop], num_nodes)
+    last, before = edges[in_last & not_loop], edges[~in_last & not_loop]
+    paired = has_reverse(last[:, 0], last[:, 1], num_nodes)
     # A complete last graph in one direction is a different convention, not a truncation.
     complete = len(np.unique(edges[in_last])) == n_node[graph_of_edge[-1] :].sum()
-    if has_reverse.all() or (complete and not has_reverse.any()):
+    if paired.all() or (complete and not paired.any()):
         return False
-    before = edges[~in_last & not_loop]
-    return len(before) >= _MIN_SYMMETRIC_EDGES and bool(_has_reverse(before, num_nodes).all())
-
-
-def _has_reverse(edges: np.ndarray, num_nodes: int) -> np.ndarray:
-    """Whether each edge is also listed the other way round."""
-    senders, receivers = edges.astype(np.int64).T
-    codes = np.sort(senders * num_nodes + receivers)
-    reverse = receivers * num_nodes + senders
-    return codes.take(np.searchsorted(codes, reverse), mode="clip") == reverse
+    is_symmetric = has_reverse(before[:, 0], before[:, 1], num_nodes).all()
+    return len(before) >= _MIN_SYMMETRIC_EDGES and bool(is_symmetric)

@@ -10,13 +10,15 @@ from mfgnn.errors import InputError, warn
 from mfgnn.graphs.preprocessing import numbered_attributes
 from mfgnn.graphs.raw import RawGraphs, with_edge_values
 from mfgnn.graphs.readers import text
+from mfgnn.graphs.readers.files import File, open_zip
+from mfgnn.graphs.readers.options import ReadOptions
 from mfgnn.graphs.schema import format_values
 from mfgnn.graphs.targets import as_symbols
 
-_Files = dict[str, text.File]
+_Files = dict[str, File]
 
 DESCRIPTION = "a TU folder or .zip"
-MAX_UNPACKED_BYTES = 512 * 2**20
+OPTIONS = ()
 _RESTART_ADVICE = (
     "The node numbers seem to restart in each graph. Number nodes across the whole set, by their "
     "line in the graph indicator."
@@ -32,26 +34,17 @@ def accepts(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() == ".zip" or _part_of(path.name) is not None
 
 
-def read(path: Path, *, attributes: bool, regression: bool) -> RawGraphs:
+def read(path: Path, options: ReadOptions) -> RawGraphs:
     """Reads the data set in a folder or a zip file, or the one that a file belongs to."""
     if path.is_dir():
-        return _read_set(path, find_sets(path), attributes, regression)
+        return _read_set(path, find_sets(path), options)
     if path.suffix.lower() != ".zip":
         sets = _group_by_set((str(file), file) for file in path.parent.glob("*"))
         own = {prefix: files for prefix, files in sets.items() if path in files.values()}
-        return _read_set(path.parent, own, attributes, regression)
-    try:
-        archive = zipfile.ZipFile(path)
-    except (OSError, zipfile.BadZipFile):
-        raise InputError(f"{path} is not a readable zip file. It may be truncated.") from None
-    with archive:
-        if (size := sum(member.file_size for member in archive.infolist())) > MAX_UNPACKED_BYTES:
-            raise InputError(
-                f"{path} unpacks to {size / 2**20:,.0f} MiB, over the limit of "
-                f"{MAX_UNPACKED_BYTES >> 20} MiB. If you trust it, unpack it and load the folder."
-            )
+        return _read_set(path.parent, own, options)
+    with open_zip(path) as archive:
         members = [(name, zipfile.Path(archive, name)) for name in archive.namelist()]
-        return _read_set(path, _group_by_set(members), attributes, regression)
+        return _read_set(path, _group_by_set(members), options)
 
 
 def find_sets(folder: Path) -> dict[str, _Files]:
@@ -66,7 +59,7 @@ def _part_of(name: str) -> str | None:
     return next((part for part in _PARTS if name.lower().endswith(f"_{part.lower()}.txt")), None)
 
 
-def _group_by_set(files: Iterable[tuple[str, text.File]]) -> dict[str, _Files]:
+def _group_by_set(files: Iterable[tuple[str, File]]) -> dict[str, _Files]:
     """The format's files, grouped by data set: the path up to the suffix such as ``_A.txt``."""
     sets: dict[str, _Files] = {}
     for name, file in files:
@@ -77,9 +70,7 @@ def _group_by_set(files: Iterable[tuple[str, text.File]]) -> dict[str, _Files]:
     return sets
 
 
-def _read_set(
-    source: Path, sets: dict[str, _Files], attributes: bool, regression: bool
-) -> RawGraphs:
+def _read_set(source: Path, sets: dict[str, _Files], options: ReadOptions) -> RawGraphs:
     if not sets:
         raise InputError(f"{source} holds no TU data set: there is no file like NAME_A.txt.")
     if len(sets) > 1:
@@ -89,13 +80,16 @@ def _read_set(
         )
     [(prefix, files)] = sets.items()
     name = PurePosixPath(prefix).name
-    real_targets = "graph_attributes" in files and (regression or "graph_labels" not in files)
+    real_targets = "graph_attributes" in files and (
+        options.regression or "graph_labels" not in files
+    )
     target_part = "graph_attributes" if real_targets else "graph_labels"
     for part in ("A", "graph_indicator"):
         if part not in files:
             raise InputError(f"{source} lacks the file {name}_{part}.txt.")
 
     graph, targets = _read_indicator(files["graph_indicator"]), None
+    # Under ignore_labels they still count the graphs, of which the last may have no nodes.
     if target_part in files:
         targets = _read_targets(files[target_part], files["graph_indicator"], graph, real_targets)
     elif graph.max() >= len(graph):
@@ -107,7 +101,7 @@ def _read_set(
     if np.any(np.diff(graph) < 0):
         edges = np.argsort(order).astype(np.int32)[edges]
 
-    def per_node(table: np.ndarray, file: text.File) -> np.ndarray:
+    def per_node(table: np.ndarray, file: File) -> np.ndarray:
         if len(table) != len(graph):
             raise InputError(
                 f"{file} has {len(table):,} rows, but {files['graph_indicator'].name} has "
@@ -120,7 +114,9 @@ def _read_set(
         columns = per_node(text.read_symbols(file), file).T
         node_labels = tuple(as_symbols(column, str(file)) for column in columns)
     values = None
-    if (file := files.get("node_attributes")) is not None and (attributes or not node_labels):
+    if (file := files.get("node_attributes")) is not None and (
+        options.attributes or not node_labels
+    ):
         values = per_node(text.read_table(file), file)
         text.warn_if_ambiguous_commas(file)
     raw = RawGraphs(
@@ -140,7 +136,7 @@ def _read_set(
     return with_edge_values(raw, _read_edge_attributes(files.get("edge_attributes")))
 
 
-def _read_indicator(file: text.File) -> np.ndarray:
+def _read_indicator(file: File) -> np.ndarray:
     """The graph of each node, from 0."""
     graph = text.read_integers(file, 1, "one graph number")[:, 0]
     if not graph.size:
@@ -151,9 +147,7 @@ def _read_indicator(file: text.File) -> np.ndarray:
     return graph - 1
 
 
-def _read_targets(
-    file: text.File, indicator: text.File, graph: np.ndarray, real: bool
-) -> np.ndarray:
+def _read_targets(file: File, indicator: File, graph: np.ndarray, real: bool) -> np.ndarray:
     """One row for each graph. Graphs after the last one in the indicator have no nodes."""
     targets = text.read_symbols(file)
     if targets.shape[1] > 1 and not real:
@@ -235,7 +229,7 @@ def _check_truncation(
         )
 
 
-def _read_edge_labels(file: text.File | None) -> tuple[np.ndarray, ...]:
+def _read_edge_labels(file: File | None) -> tuple[np.ndarray, ...]:
     if file is None:
         return ()
     try:
@@ -245,7 +239,7 @@ def _read_edge_labels(file: text.File | None) -> tuple[np.ndarray, ...]:
         return ()
 
 
-def _read_edge_attributes(file: text.File | None) -> np.ndarray | None:
+def _read_edge_attributes(file: File | None) -> np.ndarray | None:
     if file is None:
         return None
     try:
