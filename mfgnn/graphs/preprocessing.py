@@ -135,10 +135,12 @@ def _non_empty_mask(raw: RawGraphs, drop_empty: bool) -> np.ndarray:
         caveat = ", unless a file is truncated or there are extra labels"
         cause = "" if kept[-1] or not raw.index_base else caveat
         empty = (np.flatnonzero(~kept) + raw.index_base).tolist()
+        which = f"number {format_values(empty, 5)}, counting from {raw.index_base}"
+        if raw.ids is not None:
+            which = format_values(np.asarray(raw.ids)[~kept].tolist(), 5)
         raise InputError(
-            f"{raw.source} has {len(empty):,} graph{'s' * (len(empty) > 1)} with no nodes: number "
-            f"{format_values(empty, 5)}, counting from {raw.index_base}. Leave such graphs out "
-            f"with drop_empty=True (--drop-empty){cause}."
+            f"{raw.source} has {len(empty):,} graph{'s' * (len(empty) > 1)} with no nodes: "
+            f"{which}. Leave such graphs out with drop_empty=True (--drop-empty){cause}."
         )
     return kept
 
