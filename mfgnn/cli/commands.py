@@ -6,12 +6,18 @@ JAX and matplotlib are imported inside the methods, so that ``mfgnn --help`` is 
 import dataclasses
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import mfgnn as mf
 from mfgnn.arguments import choose, count, positive
 from mfgnn.cli.console import CommonOptions
-from mfgnn.cli.options import DataOptions, ProblemOptions, TestSetOptions, figure_files
+from mfgnn.cli.options import (
+    DataOptions,
+    ProblemOptions,
+    TestSetOptions,
+    figure_files,
+    shown_default,
+)
 from mfgnn.errors import InputError
 from mfgnn.progress import notify
 from mfgnn.storage.atomic import encode
@@ -19,8 +25,11 @@ from mfgnn.storage.atomic import encode
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
+    from mfgnn.graphs.base import Dataset
+    from mfgnn.report.splits import Split
     from mfgnn.studies.reproduction import Grid
 
+_TRAIN_FRACTION = 0.7
 _INTEGRATORS = {
     "baoab": "BAOAB",
     "leimkuhler-matthews": "LeimkuhlerMatthews",
@@ -37,8 +46,9 @@ class Run(TestSetOptions):
     """The number of particles, which is the width h of the hidden layer."""
     replicas: int | None = None
     """The number of independent runs. R-hat compares them, and their predictions are averaged."""
-    train_fraction: float = 0.7
-    """The fraction of the graphs to train on; the rest are the test set."""
+    train_fraction: Annotated[float | None, shown_default(_TRAIN_FRACTION)] = None
+    """The fraction of the labelled examples to train on; the rest are the test set. Unless it is
+    given, a split in the files is used."""
     steps: int | None = None
     """The number of steps; by default until the run converges or is trapped in a local mode."""
     tolerance: float | None = None
@@ -50,7 +60,7 @@ class Run(TestSetOptions):
     integrator: str = "baoab"
     """The Langevin integrator: baoab, leimkuhler-matthews, euler-maruyama or mala."""
     batch_size: int | None = None
-    """The approximate number of graphs in a minibatch; by default each step uses all."""
+    """The approximate number of examples in a minibatch; by default each step uses all."""
     max_averaged: int = 2**17
     """The maximum number of particles in the time average. The report's cost grows with it."""
     exact_kernel: bool = False
@@ -83,10 +93,10 @@ class Run(TestSetOptions):
         from mfgnn.report.scores import with_flags
 
         split_key, run_key = self.keys(2)
-        data = self.load()
-        train, test = self._split(data, split_key)
-        problem = self.problem(train)
-        problem.loss.check(test)
+        split = self._split(self.load(), split_key)
+        problem = self.problem(split.train)
+        # Test labels that do not suit the loss are refused before training.
+        problem.labels_of(split.test)
         # The table says whether the run converged.
         with warnings.catch_warnings(action="ignore", category=mf.ConvergenceWarning):
             run = mf.simulate(problem, key=run_key, mesh=mesh, **self._dynamics())
@@ -96,25 +106,22 @@ class Run(TestSetOptions):
             raise InputError(with_flags(run.message))
         if jax.process_index() > 0:
             return
-        report = evaluate_run(problem, run, test)
+        report = evaluate_run(problem, run, split)
         self.publish(
             report.tables(),
-            data,
+            problem,
+            split,
             report.summary(),
             lambda: figure_files("report", report.figure()),
         )
 
-    def _split(
-        self, data: "mf.GraphDataset", key: Any
-    ) -> tuple["mf.GraphDataset", "mf.GraphDataset"]:
-        from mfgnn.report.gap import check_split
+    def _split(self, data: "Dataset", key: Any) -> "Split":
+        from mfgnn.report.splits import check_sizes
 
         if self.test is None:
-            train, test = data.split(self.train_fraction, key=key)
-        else:
-            train, test = data, self.load_test(data)
-        check_split(len(train), len(test))
-        return train, test
+            return _split_for_gap(data, self.train_fraction, key)
+        check_sizes(split := self.split_with_test(data))
+        return split
 
     def _dynamics(self) -> dict[str, Any]:
         return {
@@ -141,6 +148,9 @@ class Gibbs(ProblemOptions):
 
     out: Path = Path("results/gibbs")
     """The folder for summary.json and the figure."""
+    train_fraction: float | None = None
+    """The fraction of the labelled examples to train on; by default the training set of a split in
+    the files, or else all."""
     particles: int = 2048
     """The number of particles, which is the width h of the hidden layer."""
     replicas: int | None = None
@@ -172,6 +182,7 @@ class Gibbs(ProblemOptions):
         from mfgnn.gibbs.solver import DEFAULT_TOLERANCE
         from mfgnn.report.gibbs import measure_convergence
         from mfgnn.report.scores import with_flags
+        from mfgnn.report.splits import choose_split
 
         integrator = _integrator(self.integrator)
         count("--particles", self.particles, least=2)
@@ -182,8 +193,9 @@ class Gibbs(ProblemOptions):
             positive("--step-size", self.step_size)
         mesh = mf.use_cpu_cores(self.devices)
         run_key, figure_key = self.keys(2)
-        data = self.load()
-        problem = self.problem(data)
+        split_key = jax.random.fold_in(run_key, 3)
+        split = choose_split(self.load(), self.train_fraction, default=1.0, key=split_key)
+        problem = self.problem(split.train)
         # A failure becomes the error below.
         with warnings.catch_warnings(action="ignore", category=mf.ConvergenceWarning):
             exact = mf.solve_gibbs(
@@ -213,8 +225,9 @@ class Gibbs(ProblemOptions):
             progress=not self.quiet,
         )
         self.publish(
-            report.tables(),
-            data,
+            report.tables(split),
+            problem,
+            split,
             report.summary(),
             lambda: figure_files("report", report.figure(figure_key)),
         )
@@ -226,12 +239,13 @@ class Gap(ProblemOptions):
 
     learner: str = "exact"
     """How each model is trained: exact (quadrature), particles (at any stiffness) or langevin."""
-    train_fraction: float = 0.7
-    """The fraction of the graphs in a training set."""
+    train_fraction: Annotated[float | None, shown_default(_TRAIN_FRACTION)] = None
+    """The fraction of the labelled examples in a training set. Unless it is given, a split in the
+    files is used."""
     replicates: int = 32
     """The number of fresh training sets, drawn from all of DATA with replacement."""
     folds: int = 10
-    """The number of folds in k-fold cross-validation."""
+    """The number of folds in k-fold cross-validation of the training set."""
     particles: int = 256
     """The number of particles (the width h), with --learner langevin."""
     steps: int | None = None
@@ -253,7 +267,7 @@ class Gap(ProblemOptions):
         report = measure_gap(
             self.problem(data),
             learner,
-            train_fraction=self.train_fraction,
+            draw_split=lambda key: _split_for_gap(data, self.train_fraction, key),
             num_replicates=self.replicates,
             num_folds=self.folds,
             delta=self.delta,
@@ -266,7 +280,7 @@ class Gap(ProblemOptions):
             csv = encode(report.gap_table().to_csv())
             return {"gap.csv": csv, **figure_files("gap", report.figure())}
 
-        self.publish(report.tables(), data, report.summary(), files)
+        self.publish(report.tables(), report.problem, report.split, report.summary(), files)
 
     def _learner(self) -> "mf.Learner":
         steps = None if self.steps is None else count("--steps", self.steps)
@@ -360,6 +374,12 @@ class Info(DataOptions):
         from mfgnn.report.data import data_table
 
         data_table(self.load(), self.network()).print()
+
+
+def _split_for_gap(data: "Dataset", fraction: float | None, key: Any) -> "Split":
+    from mfgnn.report.splits import choose_split
+
+    return choose_split(data, fraction, default=_TRAIN_FRACTION, key=key, needs_test=True)
 
 
 def _integrator(name: str) -> "mf.Integrator":

@@ -1,6 +1,7 @@
 """The commands that tune a model, and that use one. JAX is imported only once they run."""
 
 import dataclasses
+import functools
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,12 +15,15 @@ from mfgnn.progress import notify
 from mfgnn.storage.atomic import encode
 
 if TYPE_CHECKING:
-    from mfgnn.selection.report import FitReport
+    from mfgnn.graphs.base import Dataset
+    from mfgnn.report.splits import Split
+
+_TRAIN_FRACTION = 0.8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Fit(TestSetOptions):
-    """Choose a model and α from the training graphs alone, fit it, and test it.
+    """Choose a model and α from the training set alone, fit it, and test it.
 
     A flag of the model that is given is kept, and the others are chosen.
     """
@@ -46,14 +50,15 @@ class Fit(TestSetOptions):
     """The factor γ on each neuron's output; by default chosen."""
     alpha: float | None = None  # type: ignore[assignment]
     """The inverse temperature α; by default chosen."""
-    loss: str | None = None  # type: ignore[assignment]
-    """The loss; by default logistic for two classes and squared for regression."""
+    loss: str | None = None
+    """The loss; by default logistic for two classes, softmax for more, squared for real targets."""
     out: Path | None = None
     """The folder for model.npz, predictions.csv, the figure and summary.json."""
-    train_fraction: float = 0.8
-    """The fraction of the graphs to train on; the rest are the test set. With 1 there is none."""
+    train_fraction: float | None = None
+    """The fraction of the labelled examples to train on; the rest, if any, are the test set. By
+    default a split in the files is used, or else 0.8."""
     folds: int | None = None
-    """Cross-validate the whole procedure in this many folds, and then fit all the graphs."""
+    """Cross-validate the whole procedure in this many folds, and then fit all the examples."""
     tolerance: float = 0.05
     """The error that the solver may leave in a prediction, relative to the largest."""
     max_points: int | None = None
@@ -75,66 +80,62 @@ class Fit(TestSetOptions):
 
     def _fit(self) -> None:
         from mfgnn.saving import encode as encode_result
+        from mfgnn.selection.report import evaluate
         from mfgnn.storage.archive import archive_bytes
 
         mesh = mf.use_cpu_cores(self.devices)
-        data = self.load()
+        split_key, fit_key = self.keys(2)
+        split = self._split(self.load(), split_key)
+        select = functools.partial(self._select, key=fit_key, mesh=mesh)
         # The tables say whether each solve converged.
         with warnings.catch_warnings(action="ignore", category=mf.ConvergenceWarning):
-            report = self._evaluate(data, mesh)
+            report = evaluate(select, split, progress=not self.quiet)
 
         def files() -> dict[str, bytes]:
             return {
                 "model.npz": archive_bytes(*encode_result(report.selection.solution)),
-                "predictions.csv": encode(report.predictions().to_csv()),
+                "predictions.csv": b"".join(map(encode, report.predictions_csv())),
                 **figure_files("report", report.figure()),
             }
 
-        self.publish(report.tables(), data, report.summary(), files)
+        self.publish(report.tables(), report.selection.problem, split, report.summary(), files)
 
-    def _evaluate(self, data: "mf.GraphDataset", mesh: Any) -> "FitReport":
-        from mfgnn.graphs.splits import fold_indices, split_indices
-        from mfgnn.selection import report
+    def _split(self, data: "Dataset", key: Any) -> "Split":
+        from mfgnn.report.splits import choose_split, split_into_folds
 
-        split_key, fit_key = self.keys(2)
-
-        def select(train: "mf.GraphDataset") -> "mf.Selection":
-            return mf.select_model(
-                train,
-                key=fit_key,
-                loss=self.loss,
-                prior=self.chosen_prior(),
-                network=self.model,
-                alpha=self.alpha,
-                tolerance=self.tolerance,
-                max_points=self.max_points,
-                num_particles=self.particles,
-                max_moves=self.max_moves,
-                mesh=mesh,
-                progress=not self.quiet,
-                **self.network_arguments() | {"bias": not self.no_bias},
-            )
-
-        strata = data.labels * (data.classes is not None)
         if self.folds is not None:
-            folds = fold_indices(strata, self.folds, split_key)
-            return report.cross_validate(select, data, folds, progress=not self.quiet)
+            return split_into_folds(data, self.folds, key)
         if self.test is not None:
-            return report.evaluate(select, data, test=self.load_test(data))
-        if self.train_fraction == 1:
-            return report.evaluate(select, data)
-        split = split_indices(strata, self.train_fraction, split_key)
-        return report.evaluate(select, data, split=split)
+            return self.split_with_test(data)
+        fraction = self.train_fraction
+        return choose_split(data, fraction, default=_TRAIN_FRACTION, key=key, stratify=True)
+
+    def _select(self, train: "Dataset", *, key: Any, mesh: Any) -> "mf.Selection":
+        return mf.select_model(
+            train,
+            key=key,
+            loss=self.loss,
+            prior=self.chosen_prior(),
+            network=self.model,
+            alpha=self.alpha,
+            tolerance=self.tolerance,
+            max_points=self.max_points,
+            num_particles=self.particles,
+            max_moves=self.max_moves,
+            mesh=mesh,
+            progress=not self.quiet,
+            **self.network_arguments() | {"bias": not self.no_bias},
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Predict(ReadingOptions):
-    """Predict new graphs with a saved model, and print a CSV table with one row for each."""
+    """Predict graphs or nodes with a saved model, and print a CSV table with one row for each."""
 
     model: tyro.conf.Positional[Path]
     """The model.npz of mfgnn fit, the run.npz of mfgnn run, or any file that mf.save wrote."""
     data: tyro.conf.Positional[str]
-    """The files of the graphs, in any format that mfgnn fit reads. They need no labels."""
+    """The files of the data, in any format that mfgnn fit reads. They need no labels."""
     ignore_unknown_node_labels: bool = False
     """Give no label to nodes whose label training did not see, with a warning."""
     drop_empty: bool = False
@@ -144,7 +145,9 @@ class Predict(ReadingOptions):
         import numpy as np
 
         from mfgnn.model.tasks import LOSSES
-        from mfgnn.report.predictions import prediction_table
+        from mfgnn.report.predictions import id_columns, prediction_columns
+        from mfgnn.report.splits import part_names
+        from mfgnn.report.tables import csv_chunks
         from mfgnn.status import is_failure
 
         path = self.model.expanduser()
@@ -159,6 +162,9 @@ class Predict(ReadingOptions):
         data = load_like(measure, self.data, self, ignore_labels=True)
         scores = np.asarray((measure.pooled() if measure.num_replicas else measure).predict(data))
         loss = LOSSES.get(getattr(saved, "loss", None) or "")
-        text = prediction_table(scores, measure.schema.classes, loss).to_csv()
-        # The stream ends lines as the platform does.
-        print(text.replace("\r\n", "\n"), end="")
+        columns = id_columns(data)
+        if data.splits:
+            columns.append(("set", part_names(data.splits, len(data))))
+        for text in csv_chunks([*columns, *prediction_columns(scores, measure.schema, loss)]):
+            # The stream ends lines as the platform does.
+            print(text.replace("\r\n", "\n"), end="")

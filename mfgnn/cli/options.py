@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
@@ -19,9 +19,16 @@ if TYPE_CHECKING:
     import jax
     from matplotlib.figure import Figure
 
+    from mfgnn.graphs.base import Dataset
+    from mfgnn.report.splits import Split
     from mfgnn.report.tables import Table
 
 SUMMARY_VERSION = 1
+
+
+def shown_default(value: object) -> Any:
+    """Annotates a flag that is None unless given, and then usually acts as this value."""
+    return tyro.conf.arg(help_behavior_hint=f"(default: {value})")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,7 +74,7 @@ class ReadingOptions(CommonOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataOptions(ReadingOptions):
-    """Which graphs to read, and which model to embed them with."""
+    """Which data to read, and which model to embed them with."""
 
     data: tyro.conf.Positional[str] = "learnable"
     """A TU or OGB folder or zip; CSV tables; an npz, GraphML, GML or DGCNN file; or a name."""
@@ -139,9 +146,10 @@ class ProblemOptions(DataOptions):
     prior_scale: float = 1.0
     """The standard deviation of the Gaussian prior, or the half-width of the uniform one."""
     prior_scales: tuple[str, ...] = ()
-    """Factors on --prior-scale: one for each hidden weight, and then one for the output weight."""
-    loss: str = "logistic"
-    """The loss, such as logistic for two classes or squared for regression."""
+    """Factors on --prior-scale: one for each hidden weight, and then one for each output."""
+    loss: Annotated[str | None, shown_default("logistic")] = None
+    """The loss: logistic, softmax or squared. Unless it is given, more than two classes get softmax
+    and real targets squared."""
     seed: int = 0
     """The random seed."""
     out: Path | None = None
@@ -167,10 +175,9 @@ class ProblemOptions(DataOptions):
         is_uniform = choose("prior", self.prior, ("gaussian", "uniform")) == "uniform"
         return mf.Uniform(-scale, scale) if is_uniform else mf.Gaussian(scale)
 
-    def problem(self, data: "mf.GraphDataset") -> "mf.Problem":
-        return mf.Problem(
-            data, self.network(), self.alpha, prior=self.chosen_prior(), loss=self.loss
-        )
+    def problem(self, data: "Dataset") -> "mf.Problem":
+        loss = self.loss or _default_loss(data)
+        return mf.Problem(data, self.network(), self.alpha, prior=self.chosen_prior(), loss=loss)
 
     def keys(self, number: int) -> "jax.Array":
         """Independent keys from the seed."""
@@ -189,7 +196,8 @@ class ProblemOptions(DataOptions):
     def publish(
         self,
         tables: Sequence["Table"],
-        data: "mf.GraphDataset",
+        problem: "mf.Problem",
+        split: "Split",
         numbers: dict[str, Any],
         render_files: Callable[[], dict[str, bytes]],
     ) -> None:
@@ -198,14 +206,29 @@ class ProblemOptions(DataOptions):
             for table in tables:
                 table.print()
             return
+        from mfgnn.model.tasks import loss_name
+
+        data = split.data
+        # What the data decided is recorded too, so that these settings repeat the command.
+        decided: dict[str, Any] = {"loss": self.loss or loss_name(problem.loss)}
+        if split.fraction is not None:
+            decided["train_fraction"] = split.fraction
         with printed_after_saving(tables):
             summary = {
                 "format_version": SUMMARY_VERSION,
                 "command": type(self).__name__.lower(),
                 **numbers,
                 "seed": self.seed,
-                "settings": dataclasses.asdict(self),
-                "data": {"name": data.name, "graphs": len(data), "sha256": data.fingerprint()},
+                "split": split.summary(),
+                "settings": dataclasses.asdict(self) | decided,
+                "data": {
+                    "name": data.name,
+                    "graphs": len(data.graphs.n_node),
+                    "example": data.example_name,
+                    "examples": len(data),
+                    "labelled": int(data.is_labelled.sum()),
+                    "sha256": data.fingerprint(),
+                },
                 "versions": library_versions(),
             }
             results.save(self.out.expanduser(), render_files(), summary, overwrite=self.overwrite)
@@ -221,18 +244,18 @@ class TestSetOptions(ProblemOptions):
     ignore_unknown_node_labels: bool = False
     """In --test, give no label to nodes whose label is not in DATA, with a warning."""
 
-    def load_test(
-        self, data: "mf.GraphDataset | mf.NodeDataset"
-    ) -> "mf.GraphDataset | mf.NodeDataset":
+    def split_with_test(self, data: "Dataset") -> "Split":
+        from mfgnn.report.splits import split_with_test_data
+
         # These name the files and the split of DATA. The columns have the same names in both.
         own = dict.fromkeys(("nodes", "edges", "graphs", "feature_pairs", "split"))
-        return load_like(data, str(self.test), self, **own)
+        return split_with_test_data(data, load_like(data, str(self.test), self, **own))
 
 
 def load_like(
     like: Any, source: str, flags: Any, **options: Any
 ) -> "mf.GraphDataset | mf.NodeDataset":
-    """New graphs with the columns of ``like``, read as the flags say unless ``options`` differ."""
+    """New examples with the columns of ``like``, read as the flags say unless ``options`` differ."""
     unknown = {"ignore_unknown_node_labels": flags.ignore_unknown_node_labels}
     return mf.load(source, like=like, **flags.reading_arguments() | unknown | options)
 
@@ -242,6 +265,14 @@ def figure_files(stem: str, figure: "Figure") -> dict[str, bytes]:
     from mfgnn.report.style import render_figure
 
     return {f"{stem}.{suffix}": content for suffix, content in render_figure(figure).items()}
+
+
+def _default_loss(data: "Dataset") -> str:
+    """`Problem` turns the logistic loss into the softmax for more than two classes."""
+    labels = data.labels[data.is_labelled]
+    # Real targets that are all ±1 suit the logistic loss, which has always been the default.
+    is_binary = labels.ndim == 1 and bool((abs(labels) == 1).all())
+    return "logistic" if data.classes is not None or is_binary else "squared"
 
 
 def _parse_bound(text: str) -> float | None:

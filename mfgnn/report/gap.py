@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,13 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mfgnn.arguments import count
-from mfgnn.errors import InputError
 from mfgnn.estimate import Estimate
 from mfgnn.generalization import bounds, gap
 from mfgnn.generalization.bounds import Bound
 from mfgnn.generalization.gap import checked_folds
 from mfgnn.generalization.refits import Tuned, fit_once, tuned
-from mfgnn.graphs.splits import split_indices
 from mfgnn.learners.base import Learner
 from mfgnn.measure.problem import Problem
 from mfgnn.report.scores import (
@@ -28,6 +26,7 @@ from mfgnn.report.scores import (
     score_rows,
     split_summary,
 )
+from mfgnn.report.splits import Split
 from mfgnn.report.style import COLORS, GREY, new_figure, plain, series
 from mfgnn.report.tables import Table
 
@@ -36,9 +35,9 @@ _DESCRIPTIONS = {
     "held-out": "test risk minus training risk",
     "k-fold": "cross-validation risk minus training risk; its standard error is a heuristic",
     "linear response": "a first-order approximation of leave-one-out, from one fit",
-    "replace-one": "the rise in a graph's loss when another graph replaces it in training",
-    "lower bound through symmetrised KL": "from the KL between fits that differ in one graph",
-    "upper bound through √KL": "from the KL between fits that differ in one graph",
+    "replace-one": "the rise in a {example}'s loss when another {example} replaces it in training",
+    "lower bound through symmetrised KL": "from the KL between fits that differ in one {example}",
+    "upper bound through √KL": "from the KL between fits that differ in one {example}",
     "functional derivative": "the bound of order α/n of Aminian et al. (2024)",
     "Rademacher with measured KL": "the Rademacher bound at this fit's KL to the prior",
     "Rademacher": "the bound of order √(α/n) of Aminian et al. (2024)",
@@ -50,7 +49,7 @@ def measure_gap(
     population: Problem,
     learner: Learner,
     *,
-    train_fraction: float,
+    draw_split: Callable[[jax.Array], Split],
     num_replicates: int,
     num_folds: int,
     delta: float,
@@ -58,13 +57,17 @@ def measure_gap(
     key: jax.Array,
     progress: bool,
 ) -> "GapReport":
-    """Computes every estimate and every bound, on one split and on fresh samples of its size."""
+    """Computes every estimate and every bound, on one split and on fresh samples of its size.
+
+    ``draw_split`` takes a key, and splits the data set that ``population`` was made from.
+    """
     split_key, tune_key, fit_key, fold_key, sample_key = jax.random.split(key, 5)
-    data = population.data
-    train, test = split_indices(np.zeros(len(data)), train_fraction, split_key)
-    # As counts over all graphs, the split has the constants and the shapes of the fresh samples.
+    data, split = population.data, draw_split(split_key)
+    # The problem holds only the labelled examples.
+    position = np.cumsum(split.data.is_labelled) - 1
+    train, test = position[split.labelled("train")], position[split.labelled("test")]
+    # As counts over all examples, the split has the constants and the shapes of the fresh samples.
     problem, n = population.replace(counts=np.bincount(train, minlength=len(data))), len(train)
-    check_split(n, len(test))
     count("The number of replicates", num_replicates, least=2)
     checked_folds(num_folds, n)
     functional_derivative = bounds.functional_derivative(population, n=n, form=form)
@@ -100,6 +103,7 @@ def measure_gap(
     lower, upper = bounds.kl_lower(population, pairs), bounds.kl_upper(population, pairs, form=form)
     return GapReport(
         problem=problem,
+        split=split,
         learner=learner_name,
         train=train_scores,
         test=test_scores,
@@ -110,13 +114,15 @@ def measure_gap(
     )
 
 
-def check_split(num_train: int, num_test: int) -> None:
-    """Raises a ValueError unless both parts are large enough for a standard error."""
-    if min(num_train, num_test) < 2:
-        raise InputError(
-            f"The gap needs two graphs to train on and two to test on, not {num_train} and "
-            f"{num_test}. Use more graphs, or another --train-fraction."
-        )
+def sampling_notes(split: Split) -> list[str]:
+    """A caveat for a split that the command did not draw itself."""
+    if split.source != "files":
+        return []
+    return [
+        "The split of the files need not be a random sample. If it is not, its held-out gap "
+        "includes the shift between its parts, which no other row covers. --train-fraction draws "
+        "a random split."
+    ]
 
 
 def is_vacuous(bound: Bound, zero_risk: float) -> bool:
@@ -151,7 +157,11 @@ def gap_table(
         rows.append([bound.name, value, n * bound.value, kind, vacuous])
 
     names = dict.fromkeys(row[0].split(",")[0] for row in rows)
-    lines = [f"{name}: {_DESCRIPTIONS[name]}." for name in names if name in _DESCRIPTIONS]
+    lines = [
+        f"{name}: {_DESCRIPTIONS[name].format(example=train.example_name)}."
+        for name in names
+        if name in _DESCRIPTIONS
+    ]
     lines.append(
         f"vacuous: an upper bound of at least {train.zero_risk:.4g}, the risk of predicting 0. It "
         "cannot show that any model beats that prediction."
@@ -165,6 +175,7 @@ def gap_table(
         if (failed := estimate.unconverged)
     ]
     lines += dict.fromkeys(bound.reason for bound in bounds if bound.reason)
+    lines += dict.fromkeys(f"Population of the bounds: {bound.population}." for bound in bounds)
     constants = bounds[-1].constants
     if constants.failed:
         lines.append(f"Assumptions that fail: {', '.join(constants.failed)}.")
@@ -182,10 +193,11 @@ class GapReport:
     """The estimates of the gap and its bounds, for training sets of one size.
 
     Attributes:
-        problem: The problem of the one split, as counts over all graphs.
+        problem: The problem of the one split, as counts over all labelled examples.
+        split: That split.
         learner: The name of the learner.
-        train: The scores of that split's fit on its training graphs.
-        test: Its scores on the other graphs.
+        train: The scores of that split's fit on its training set.
+        test: Its scores on the test set.
         one_sample: The estimates from that split, by estimator.
         fresh_samples: The estimates from training sets drawn with replacement, by estimator.
         num_replicates: The number of those training sets.
@@ -193,6 +205,7 @@ class GapReport:
     """
 
     problem: Problem
+    split: Split
     learner: str
     train: Scores
     test: Scores
@@ -213,11 +226,11 @@ class GapReport:
         fields = ("value", "stderr", "side", "holds", "status", "reason", "failed", "from_sample")
         return {
             "n": len(self.train.labels),
-            **split_summary(self.train, self.test),
+            **split_summary(self.train, test=self.test),
             "one_sample": estimates(self.one_sample),
             "fresh_samples": estimates(self.fresh_samples),
             "bounds": {
-                bound.name: pick(bound, *fields)
+                bound.name: pick(bound, *fields, "population")
                 | {"vacuous": is_vacuous(bound, self.train.zero_risk)}
                 for bound in self.bounds
             },
@@ -226,7 +239,8 @@ class GapReport:
 
     def tables(self) -> list[Table]:
         """Risk and accuracy on the one split, and then the gap."""
-        rows, notes = score_rows(self.train, self.test), accuracy_notes(self.train)
+        rows = score_rows(self.train, self.test)
+        notes = [self.split.note(), *accuracy_notes(self.train)]
         return [
             Table(self._title(), ("one sample", "train", "test"), rows, notes),
             self.gap_table(),
@@ -239,10 +253,12 @@ class GapReport:
             for group, members in self._groups().items()
             for name, estimate in members.items()
         }
+        examples = f"{self.train.example_name}s"
         notes = [
-            "one sample: one split of the graphs into a training set and a test set.",
+            f"one sample: one split of the {examples} into a training set and a test set.",
             f"fresh samples: the mean over {self.num_replicates:,} training sets, drawn from all "
-            "graphs with replacement.",
+            f"labelled {examples} with replacement.",
+            *sampling_notes(self.split),
         ]
         return gap_table(estimates, self.bounds, self.train, notes)
 
@@ -339,7 +355,9 @@ class GapReport:
         label = f"vacuous: at least the risk of predicting 0 ({threshold:.3g})"
         ax.axvspan(threshold, right, color=GREY, alpha=0.15, linewidth=0, label=label)
         ax.set_xlim(left, right)
-        _label_rows(ax, "Bounds", names)
+        # The first sentence names the population, and the table gives the caveats.
+        population = self.bounds[0].population.partition(". ")[0]
+        _label_rows(ax, f"Bounds. Population: {population}", names)
 
 
 def _label_rows(ax: Axes, title: str, names: Sequence[str]) -> None:

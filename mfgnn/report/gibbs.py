@@ -19,7 +19,7 @@ from mfgnn.estimate import Estimate
 from mfgnn.gibbs.diagnostics import ALLOWED_SPREADS, Distance, Observer, diagnose_with
 from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.measure.problem import Problem
-from mfgnn.model.neuron import particle_template
+from mfgnn.model.neuron import template_for
 from mfgnn.progress import Progress
 from mfgnn.report.plots import CONTOUR_COLORS, plot_density, plot_distance
 from mfgnn.report.scores import (
@@ -32,6 +32,7 @@ from mfgnn.report.scores import (
     score_rows,
     with_flags,
 )
+from mfgnn.report.splits import Split
 from mfgnn.report.style import COLORS, GREY, new_figure, plain
 from mfgnn.report.tables import Table
 from mfgnn.status import ConvergenceWarning
@@ -75,7 +76,7 @@ def measure_convergence(
     run_key, measure_key = jax.random.split(key)
     observer = Observer(problem, exact, key=measure_key)
     total_particles = num_particles * (num_replicas or 1)
-    size = total_particles * particle_template(problem.model, problem.schema.num_features).size
+    size = total_particles * template_for(problem.model, problem.schema).size
     num_records = np.clip(_MAX_RECORDED_VALUES // size, _NUM_MEASUREMENTS, _MAX_RECORDS)
     # The table says whether the run converged.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -133,7 +134,7 @@ class GibbsReport:
         problem: The problem.
         exact: Its Gibbs measure.
         run: The run.
-        exact_scores: The risk and accuracy of the Gibbs measure on the training graphs.
+        exact_scores: The risk and accuracy of the Gibbs measure on the training set.
         run_scores: Those of the final particles, pooled over the replicas.
         times: τ at each measurement.
         traces: Each distance at those times, after the axis of replicas if there is one.
@@ -157,9 +158,10 @@ class GibbsReport:
         status = "status", "error", "autocorrelation"
         return {
             "exact": {name: getattr(self.exact, name) for name in (*of_exact, "method")}
-            | self.exact_scores.accuracy_summary(),
+            | self.exact_scores.accuracy_summary()
+            | {"auc": self.exact_scores.auc, "rmse": self.exact_scores.rmse},
             "run": {name: getattr(self.run, name) for name in (*of_run, *status)}
-            | {"risk": self.run_scores.risk}
+            | {name: getattr(self.run_scores, name) for name in ("risk", "auc", "rmse")}
             | self.run_scores.accuracy_summary(),
             "distances": {
                 name: dataclasses.asdict(distance)
@@ -170,9 +172,9 @@ class GibbsReport:
             "over_time_by_replica": self.traces if self.run.measure.num_replicas else None,
         }
 
-    def tables(self) -> list[Table]:
-        """Risk and accuracy, and then the distances."""
-        return [self._score_table(), self._distance_table()]
+    def tables(self, split: Split) -> list[Table]:
+        """The scores on the training part of this split, and then the distances."""
+        return [self._score_table(split), self._distance_table()]
 
     def figure(self, key: jax.Array) -> Figure:
         """The final particles and predictions against the exact ones, and the distances in time."""
@@ -181,14 +183,15 @@ class GibbsReport:
         plot_density(self.run.measure, self.exact, key=key, ax=axes[0, 0])
         exact, final = self.exact_scores.predictions, self.run_scores.predictions
         axes[1, 0].axline((exact.mean(),) * 2, slope=1, color=GREY, linewidth=0.8)
-        axes[1, 0].scatter(exact, final, s=4, color=COLORS[1])
+        axes[1, 0].scatter(exact.ravel(), final.ravel(), s=4, color=COLORS[1], rasterized=True)
         axes[1, 0].set(xlabel="Gibbs measure", ylabel="final particles")
         for ax, (name, values) in zip(axes[:, 1:].flat, self.traces.items(), strict=True):
             plot_distance(self.times, values, self.distances[name], label=LABELS[name], ax=ax)
 
+        dot = self.exact_scores.example_name if self.problem.num_outputs == 1 else "output"
         headings = {
             (0, 0): "Parameters",
-            (1, 0): "Predictions, one dot per graph",
+            (1, 0): f"Predictions, one dot per {dot}",
             (0, 2): "With the exact solution: distances to the Gibbs measure",
             (1, 2): "Without the exact solution: distances to the measure the particles induce",
         }
@@ -205,7 +208,7 @@ class GibbsReport:
         figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False)
         return figure
 
-    def _score_table(self) -> Table:
+    def _score_table(self, split: Split) -> Table:
         exact = self.exact
         rows = score_rows(self.exact_scores, self.run_scores)
         rows += [
@@ -213,6 +216,7 @@ class GibbsReport:
             ("objective, risk + KL/α", f"{exact.objective:.5g}", ""),
         ]
         notes = [
+            split.note(),
             f"Exact solver: {with_flags(exact.message)}",
             convergence_note(self.run),
             "That test is of the run's time average. The next table tests its final particles.",

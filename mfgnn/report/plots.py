@@ -10,10 +10,11 @@ from mfgnn.dynamics.run import Run
 from mfgnn.errors import InputError
 from mfgnn.gibbs.diagnostics import ALLOWED_SPREADS, Distance
 from mfgnn.gibbs.solution import GibbsSolution
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.targets import class_labels
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
-from mfgnn.measure.problem import Problem
+from mfgnn.measure.problem import Problem, labelled_part
 from mfgnn.model.networks import Network, split
 from mfgnn.report.style import COLORS, GREY, axes_or_new, plain
 
@@ -24,10 +25,6 @@ _MAX_PARTICLES_OVER_DENSITY = 2048
 _DENSITY_SAMPLES, _DENSITY_BINS = 2**14, 64
 _CONTOUR_MASSES = (0.99, 0.9, 0.75, 0.5, 0.25)
 CONTOUR_COLORS = ("#E4EFF8", "#C6DDF0", "#A0C7E6", "#74ACD8", "#4590C8")
-_PROJECTION_LABELS = {
-    "xlabel": "hidden weights u·v, for the\nunit vector v along Cov(u, b)",
-    "ylabel": "output weight b",
-}
 _TIME_LABEL = "time τ (sum of step sizes)"
 
 
@@ -68,7 +65,9 @@ def plot_cloud(cloud: ParticleCloud, *, ax: Axes | None = None) -> Axes:
 
         v = Cov(u, b) / ‖Cov(u, b)‖.
 
-    For a `Neuron` it is that of the first two principal components of the parameters.
+    With several outputs, the plane is that of b·w and u·v, where v and w are the first singular
+    vectors of Cov(u, b). For a `Neuron` it is that of the first two principal components of the
+    parameters.
 
     Args:
         cloud: Such as ``run.measure``. Replicas are pooled, and at most 8,192 particles are drawn.
@@ -82,8 +81,9 @@ def plot_cloud(cloud: ParticleCloud, *, ax: Axes | None = None) -> Axes:
     leaves = [np.asarray(leaf)[::stride] for leaf in jax.tree.leaves(cloud.params)]
     points = np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves])
     if isinstance(cloud.model, Network):
-        x, y = _project(points, like=points)
-        ax.set(**_PROJECTION_LABELS)
+        num_outputs = 1 if cloud.schema is None else cloud.schema.num_outputs
+        x, y = _project(points, num_outputs, like=points)
+        _label_projection(ax, num_outputs)
     else:
         # The padding gives a second component even to one particle or one parameter.
         centred = np.pad(points - points.mean(axis=0), ((0, 1), (0, 1)))
@@ -95,20 +95,23 @@ def plot_cloud(cloud: ParticleCloud, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_margins(
-    problem: Problem, measure: Measure, test: GraphDataset | None = None, *, ax: Axes | None = None
+    problem: Problem, measure: Measure, test: Dataset | None = None, *, ax: Axes | None = None
 ) -> Axes:
     """Plots a histogram of the margins y·f, or for regression of the residuals f − y.
 
+    With an output for each class, the margin is that of the true class minus the largest of the
+    others. Several real targets share one histogram. Missing labels are left out.
+
     Args:
-        problem: The problem, whose graphs give the histogram labelled "train".
+        problem: The problem, whose examples give the histogram labelled "train".
         measure: The trained model, such as ``run.averaged``.
-        test: Other graphs, for a second histogram.
+        test: Other examples, for a second histogram.
         ax: The axes to draw on; by default those of a new pyplot figure.
 
     Returns:
         The axes.
     """
-    parts = {"train": problem.data} | ({} if test is None else {"test": test})
+    parts = {"train": problem.data} | ({} if test is None else {"test": labelled_part(test)})
     pairs = {
         name: (np.asarray(problem.predict(measure, data)), problem.labels_of(data))
         for name, data in parts.items()
@@ -120,14 +123,7 @@ def draw_margins(
     ax: Axes, problem: Problem, pairs: dict[str, tuple[np.ndarray, np.ndarray]]
 ) -> Axes:
     """`plot_margins` from named pairs of predictions and labels."""
-    is_regression = problem.schema.classes is None
-
-    def margin(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        correct = np.asarray(problem.loss.predicted_label(predictions)) == labels
-        return np.where(correct, 1, -1) * np.abs(predictions)
-
-    combine = np.subtract if is_regression else margin
-    values = {name: combine(*pair).ravel() for name, pair in pairs.items()}
+    values = {name: _margins(problem, *pair) for name, pair in pairs.items()}
     edges = np.histogram_bin_edges(np.concatenate(list(values.values())), 30)
     # An edge at zero, so that no bin mixes right and wrong predictions.
     width = edges[1] - edges[0]
@@ -138,11 +134,15 @@ def draw_margins(
             margins, bins, density=True, histtype="stepfilled", color=color, alpha=0.5, label=name
         )
     ax.axvline(0, color=GREY, linewidth=0.8)
-    label = "residual f − y" if is_regression else "margin y·f (positive if correct)"
+    label = "margin y·f (positive if correct)"
+    if problem.schema.classes is None:
+        label = "residual f − y" + ", all targets" * (problem.num_outputs > 1)
+    elif problem.num_outputs > 1:
+        label = "margin over the best other class\n(positive if correct)"
     ax.set(xlabel=label, ylabel="density")
     # The margin keeps the legend clear of the tallest bar.
     ax.margins(y=0.18)
-    ax.legend(frameon=False, loc="upper right", ncols=2, columnspacing=1, handlelength=1.2)
+    ax.legend(frameon=False, loc="upper right", ncols=3, columnspacing=1, handlelength=1.2)
     return ax
 
 
@@ -155,7 +155,8 @@ def plot_density(
 
         v = Cov(u, b) / ‖Cov(u, b)‖
 
-    under the Gibbs measure. The contours enclose 25, 50, 75, 90 and 99% of its mass.
+    under the Gibbs measure; for several outputs, see `plot_cloud`. The contours enclose 25, 50, 75,
+    90 and 99% of its mass.
 
     Args:
         cloud: The particles. Replicas are pooled, and at most 2,048 particles are drawn.
@@ -181,7 +182,8 @@ def plot_density(
     if cloud.model != exact.measure.model or particles.shape[1] != sample.shape[1]:
         raise InputError("The cloud and the exact solution are over different neurons.")
 
-    counts, edges = np.histogramdd(_project(sample, like=sample), bins=_DENSITY_BINS)
+    num_outputs = 1 if exact.measure.schema is None else exact.measure.schema.num_outputs
+    counts, edges = np.histogramdd(_project(sample, num_outputs, like=sample), bins=_DENSITY_BINS)
     density = gaussian_filter(counts, 1.5)
     quantiles = 1 - np.array(_CONTOUR_MASSES)
     levels = np.quantile(density, quantiles, weights=density, method="inverted_cdf")
@@ -191,9 +193,9 @@ def plot_density(
     ax.contour(*centres, density.T, levels=levels, colors=COLORS[0], linewidths=0.7, zorder=3)
     ax.use_sticky_edges = False
     shown = np.random.default_rng(0).permutation(len(particles))[:_MAX_PARTICLES_OVER_DENSITY]
-    x, y = _project(particles[shown], like=sample)
+    x, y = _project(particles[shown], num_outputs, like=sample)
     ax.scatter(x, y, s=2.5, color=COLORS[1], alpha=0.7, linewidths=0, label="final particles")
-    ax.set(**_PROJECTION_LABELS)
+    _label_projection(ax, num_outputs)
     return ax
 
 
@@ -249,11 +251,40 @@ def plot_distance(
     return ax
 
 
-def _project(params: np.ndarray, *, like: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns u·v and b of each particle, where v is along Cov(u, b) of the particles ``like``."""
-    hidden, output = split(like)
-    direction = (output - output.mean()).ravel() @ hidden
+def _margins(problem: Problem, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The margin or the residual for each known label, and for each replica if there are any."""
+    if (classes := problem.schema.classes) is None:
+        values = predictions - labels
+    elif problem.num_outputs > 1:
+        is_true = labels[:, None] == class_labels(classes)
+        best_other = np.where(is_true, -np.inf, predictions).max(axis=-1)
+        values = (is_true * predictions).sum(axis=-1) - best_other
+    else:
+        correct = np.asarray(problem.loss.predicted_label(predictions)) == labels
+        values = np.where(correct, 1, -1) * np.abs(predictions)
+    return values[..., ~np.isnan(labels)].ravel()
+
+
+def _project(
+    params: np.ndarray, num_outputs: int, *, like: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """u·v and b·w, for the first singular vectors v and w of Cov(u, b) in ``like``."""
+    hidden, output = split(like, num_outputs)
+    covariance = (output - output.mean(axis=0)).T @ hidden
+    output_axis = np.linalg.eigh(covariance @ covariance.T)[1][:, -1]
+    # The sign is arbitrary. This one leaves a single output weight as it is.
+    output_axis *= np.sign(output_axis[np.abs(output_axis).argmax()])
+    hidden_axis = output_axis @ covariance
     # A single particle has no covariance.
-    direction /= np.linalg.norm(direction) or 1
-    hidden, output = split(params)
-    return hidden @ direction, output.ravel()
+    hidden_axis /= np.linalg.norm(hidden_axis) or 1
+    hidden, output = split(params, num_outputs)
+    return hidden @ hidden_axis, output @ output_axis
+
+
+def _label_projection(ax: Axes, num_outputs: int) -> None:
+    if num_outputs == 1:
+        ax.set_xlabel("hidden weights u·v, for the\nunit vector v along Cov(u, b)")
+        ax.set_ylabel("output weight b")
+    else:
+        ax.set_xlabel("hidden weights u·v, for the first\nsingular vectors v, w of Cov(u, b)")
+        ax.set_ylabel("output weights b·w")

@@ -10,13 +10,14 @@ from mfgnn.dynamics.run import Run
 from mfgnn.estimate import Estimate
 from mfgnn.generalization import bounds, gap
 from mfgnn.generalization.bounds import Bound
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.base import Dataset
 from mfgnn.measure.problem import Problem
-from mfgnn.report.gap import gap_table, is_vacuous
+from mfgnn.report.gap import gap_table, is_vacuous, sampling_notes
 from mfgnn.report.plots import draw_margins, plot_cloud, plot_history
 from mfgnn.report.scores import (
     Scores,
     accuracy_notes,
+    confusion_tables,
     convergence_note,
     mean_loss,
     problem_title,
@@ -25,28 +26,35 @@ from mfgnn.report.scores import (
     score_rows,
     split_summary,
 )
-from mfgnn.report.style import new_figure, plain
+from mfgnn.report.splits import Split
+from mfgnn.report.style import plain
 from mfgnn.report.tables import Table
+from mfgnn.report.task_panels import figure_with_task_panels
 
 
-def evaluate_run(problem: Problem, run: Run, test: GraphDataset) -> "RunReport":
+def evaluate_run(problem: Problem, run: Run, split: Split) -> "RunReport":
     """Scores the run's time average, pooled over its replicas, and estimates its gap."""
-    pooled = run.averaged.pooled()
+    pooled, valid, test = run.averaged.pooled(), split.labelled("valid"), split.test
     train_labels, test_labels = problem.data.labels, problem.labels_of(test)
 
-    def replica_risks(data: GraphDataset | None, labels: np.ndarray) -> list[float] | None:
+    def held_out_scores(data: Dataset) -> Scores:
+        predictions, labels = problem.predict(pooled, data), problem.labels_of(data)
+        return score(problem, predictions, labels, train_labels=train_labels)
+
+    def replica_risks(data: Dataset | None, labels: np.ndarray) -> list[float] | None:
         if run.averaged.num_replicas is None:
             return None
         replicas = np.asarray(problem.predict(run.averaged, data))
         return [mean_loss(problem, predictions, labels) for predictions in replicas]
 
     # A cloud caches its predictions, so the held-out gap below does not compute them again.
-    on_train, on_test = problem.predict(pooled), problem.predict(pooled, test)
     return RunReport(
         problem=problem,
         run=run,
-        train=score(problem, np.asarray(on_train), train_labels),
-        test=score(problem, np.asarray(on_test), test_labels, train_labels=train_labels),
+        split=split,
+        train=score(problem, problem.predict(pooled), train_labels),
+        valid=held_out_scores(split.data[valid]) if valid.size else None,
+        test=held_out_scores(test),
         train_replica_risks=replica_risks(None, train_labels),
         test_replica_risks=replica_risks(test, test_labels),
         held_out=gap.holdout(problem, pooled, test),
@@ -62,8 +70,10 @@ class RunReport:
     Attributes:
         problem: The problem.
         run: The run.
-        train: The scores of the time average on the training graphs, with replicas pooled.
-        test: Its scores on the test graphs.
+        split: The examples that it was trained and tested on.
+        train: The scores of the time average on the training set, with replicas pooled.
+        valid: Its scores on the validation set, or None.
+        test: Its scores on the test set.
         train_replica_risks: The training risk of each replica's own time average, or None.
         test_replica_risks: The test risk of each, or None.
         held_out: The test risk minus the training risk.
@@ -73,7 +83,9 @@ class RunReport:
 
     problem: Problem
     run: Run
+    split: Split
     train: Scores
+    valid: Scores | None
     test: Scores
     train_replica_risks: list[float] | None
     test_replica_risks: list[float] | None
@@ -86,7 +98,7 @@ class RunReport:
         outcome = ("converged", "status", "message", "num_steps", "step_size", "burn_in")
         diagnostics = ("error", "autocorrelation", "r_hat", "effective_sample_size")
         return {
-            **split_summary(self.train, self.test),
+            **split_summary(self.train, valid=self.valid, test=self.test),
             "train_replica_risks": self.train_replica_risks,
             "test_replica_risks": self.test_replica_risks,
             "gap": self.held_out.value,
@@ -97,41 +109,43 @@ class RunReport:
             "bound_name": self.bound.name,
             "bound_status": self.bound.status,
             "bound_vacuous": is_vacuous(self.bound, self.train.zero_risk),
+            "bound_population": self.bound.population,
             "bound_from_sample": self.bound.from_sample,
             **{name: getattr(self.run, name) for name in (*outcome, *diagnostics)},
             "kernel": dataclasses.asdict(self.run.kernel),
         }
 
     def tables(self) -> list[Table]:
-        """Risk and accuracy, and then the gap."""
-        rows = score_rows(self.train, self.test)
+        """The scores, any confusion matrix, and then the gap."""
+        parts = self._parts()
+        rows = score_rows(*parts.values())
         if self.train_replica_risks and self.test_replica_risks:
-            risks = self.train_replica_risks, self.test_replica_risks
-            rows.append(("risk of one replica", *(f"{min(r):.4f} to {max(r):.4f}" for r in risks)))
+            risks = {"train": self.train_replica_risks, "test": self.test_replica_risks}
+            ranges = {name: f"{min(each):.4f} to {max(each):.4f}" for name, each in risks.items()}
+            rows.append(("risk of one replica", *(ranges.get(name, "") for name in parts)))
         notes = [
+            self.split.note(),
             convergence_note(self.run),
             f"Force evaluation: {self.run.kernel}.",
             *accuracy_notes(self.train),
         ]
         title = problem_title(self.problem, self.run.measure)
-        scores = Table(title, ("time-averaged model", "train", "test"), rows, notes)
+        scores = Table(title, ("time-averaged model", *parts), rows, notes)
 
         estimates = {"held-out": self.held_out, "linear response": self.linear_response}
-        caveats = []
+        caveats = sampling_notes(self.split)
         if self.bound.status == "proved" and not self.run.converged:
             caveats.append("The bound is for the Gibbs measure, which this run has not reached.")
-        return [scores, gap_table(estimates, [self.bound], self.train, caveats)]
+        gaps = gap_table(estimates, [self.bound], self.train, caveats)
+        return [scores, *confusion_tables(parts), gaps]
 
     def figure(self) -> Figure:
-        """The risk over time, the final particles, and the margins or residuals."""
-        # Solving for the layout costs as much as drawing, so the margins are fixed.
-        layout = {"left": 0.08, "right": 0.985, "bottom": 0.2, "top": 0.84, "wspace": 0.3}
-        figure, axes = new_figure(1, 3, panel_size=(4.0, 3.5), gridspec_kw=layout)
-        figure.set_layout_engine("none")
+        """The risk over time, the particles, the margins or residuals, and the task's panels."""
+        parts = self._parts()
+        figure, axes = figure_with_task_panels(3, parts, panel_size=(4.0, 3.5))
         history, cloud, margins = axes
         plot_history(self.run, ax=history)
         plot_cloud(self.run.measure, ax=cloud)
-        parts = {"train": self.train, "test": self.test}
         pairs = {name: (scores.predictions, scores.labels) for name, scores in parts.items()}
         draw_margins(margins, self.problem, pairs)
         titles = {history: "Risk", cloud: "Final particles", margins: "Time-averaged model"}
@@ -142,3 +156,7 @@ class RunReport:
         if hasattr(heading, "set_fontfeatures"):
             heading.set_fontfeatures(["-liga"])
         return figure
+
+    def _parts(self) -> dict[str, Scores]:
+        parts = {"train": self.train, "valid": self.valid, "test": self.test}
+        return {name: scores for name, scores in parts.items() if scores is not None}

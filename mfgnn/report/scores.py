@@ -1,16 +1,20 @@
-"""Risk and accuracy, with the rows, notes and titles in which every command reports them."""
+"""The scores of a model, with the rows, notes and titles in which every command reports them."""
 
 import dataclasses
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from mfgnn.dynamics.run import Run
-from mfgnn.graphs.targets import class_labels
+from mfgnn.graphs.schema import Schema
+from mfgnn.graphs.targets import class_labels, class_names
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
+from mfgnn.report import metrics
+from mfgnn.report.tables import Table
 
 # A model is no better than the majority class if its accuracy is at most this much higher.
 _MIN_ACCURACY_GAIN = 0.01
@@ -18,23 +22,34 @@ _TRY_FIT = "mfgnn fit searches for a model that learns, and prints the flags tha
 _ARGUMENT = re.compile(
     r"\b(?:num_(steps|particles|replicas)|(max_(?:steps|points|averaged|moves)|(?:step|batch)_size))\b(=)?"
 )
+# The confusion matrix is computed up to the first number of classes, and printed up to the second.
+_MAX_CONFUSION_CLASSES, MAX_LISTED_CLASSES = 256, 30
+_MAX_LISTED_TARGETS = 12
+_MAX_HEADER_WIDTH = 60
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Scores:
-    """How well a model predicts one set of graphs.
+    """How well a model predicts one set of labelled examples. What does not apply is NaN or None.
 
     Attributes:
-        predictions: f on each graph.
-        labels: The label of each graph, as the loss takes it.
+        schema: The classes or the targets.
+        example_name: ``"graph"`` or ``"node"``.
+        predictions: f on each example.
+        labels: The label of each example, as the loss takes it.
         risk: The mean loss.
         zero_risk: The mean loss of always predicting 0.
-        accuracy: The fraction of correct predictions; NaN for regression.
-        majority: The accuracy of always predicting the largest class of the training set; NaN for
-            regression.
-        only_class: The name of the class that is predicted for every graph, if there is one.
+        accuracy: The fraction of correct predictions.
+        majority: The accuracy of always predicting the largest class of the training set.
+        only_class: The name of the class that is predicted for every example, if there is one.
+        auc: The area under the ROC curve, for two classes that both occur.
+        confusion: The counts by true class (rows) and predicted class (columns).
+        rmse: The root mean square error over all known real targets.
+        rmse_by_target: That of each target, if there are several.
     """
 
+    schema: Schema
+    example_name: str
     predictions: np.ndarray
     labels: np.ndarray
     risk: float
@@ -42,6 +57,10 @@ class Scores:
     accuracy: float = math.nan
     majority: float = math.nan
     only_class: str | None = None
+    auc: float = math.nan
+    confusion: np.ndarray | None = None
+    rmse: float = math.nan
+    rmse_by_target: list[float] | None = None
 
     def accuracy_summary(self) -> dict[str, Any]:
         """The entries of ``summary.json`` about accuracy. They are null for regression."""
@@ -60,25 +79,43 @@ def score(
     *,
     train_labels: np.ndarray | None = None,
 ) -> Scores:
-    """Scores predictions. For a test set, ``train_labels`` decide which class is the majority."""
+    """Scores the predictions that have a label.
+
+    For a test set, ``train_labels`` decide which class is the majority.
+    """
+    schema, known = problem.schema, ~np.isnan(labels).reshape(len(labels), -1).all(axis=1)
+    predictions, labels = np.asarray(predictions)[known], labels[known]
     scores = Scores(
+        schema=schema,
+        example_name=problem.data.example_name,
         predictions=predictions,
         labels=labels,
         risk=mean_loss(problem, predictions, labels),
         zero_risk=mean_loss(problem, np.zeros_like(predictions), labels),
     )
-    if (classes := problem.schema.classes) is None:
-        return scores
+    if (classes := schema.classes) is None:
+        by_target = list(map(metrics.rmse, predictions.T, labels.T)) if schema.targets else None
+        rmse = metrics.rmse(predictions, labels)
+        return dataclasses.replace(scores, rmse=rmse, rmse_by_target=by_target)
     predicted = np.asarray(problem.loss.predicted_label(predictions))
-    values, counts = np.unique(labels if train_labels is None else train_labels, return_counts=True)
-    names = dict(zip(class_labels(classes).tolist(), classes, strict=True))
-    first_predicted = names.get(predicted[0].item(), predicted[0])
-    return dataclasses.replace(
-        scores,
-        accuracy=float(np.mean(predicted == labels)),
-        majority=float(np.mean(labels == values[counts.argmax()])),
-        only_class=str(first_predicted) if np.all(predicted == predicted[0]) else None,
-    )
+    trained = labels if train_labels is None else train_labels[~np.isnan(train_labels)]
+    values, counts = np.unique(trained, return_counts=True)
+    found: dict[str, Any] = {
+        "accuracy": float(np.mean(predicted == labels)),
+        "majority": float(np.mean(labels == values[counts.argmax()])),
+    }
+    if np.all(predicted == predicted[0]):
+        found["only_class"] = str(class_names(classes, predicted[:1])[0])
+    if len(classes) == 2:
+        found["auc"] = metrics.roc_auc(decision_values(predictions), labels > 0)
+    if len(classes) <= _MAX_CONFUSION_CLASSES:
+        found["confusion"] = metrics.confusion_matrix(labels, predicted, class_labels(classes))
+    return dataclasses.replace(scores, **found)
+
+
+def decision_values(predictions: np.ndarray) -> np.ndarray:
+    """How much each prediction favours the second of two classes, from one output or two."""
+    return predictions if predictions.ndim == 1 else predictions[:, 1] - predictions[:, 0]
 
 
 def mean_loss(problem: Problem, predictions: np.ndarray, labels: np.ndarray) -> float:
@@ -86,36 +123,69 @@ def mean_loss(problem: Problem, predictions: np.ndarray, labels: np.ndarray) -> 
     return float(np.asarray(problem.loss(predictions, labels)).mean(dtype=np.float64))
 
 
-def split_summary(train: Scores, test: Scores) -> dict[str, Any]:
-    """The entries of ``summary.json`` about a training set and a test set."""
+def split_summary(train: Scores, **others: Scores | None) -> dict[str, Any]:
+    """The entries of ``summary.json`` about each part. Those of a part that is None are null."""
+    fields = "risk", "accuracy", "majority", "auc", "rmse", "rmse_by_target", "confusion"
     entries = {
-        f"{name}_{field}": getattr(scores, field)
-        for field in ("risk", "accuracy", "majority")
-        for name, scores in (("train", train), ("test", test))
+        f"{name}_{field}": getattr(scores, field, None)
+        for field in fields
+        for name, scores in ({"train": train} | others).items()
     }
-    one_class = train.accuracy_summary()["predicts_one_class"]
-    return entries | {"train_zero_risk": train.zero_risk, "predicts_one_class": one_class}
+    return entries | {
+        "train_zero_risk": train.zero_risk,
+        "predicts_one_class": train.accuracy_summary()["predicts_one_class"],
+        "classes": train.schema.classes,
+        "targets": train.schema.targets or None,
+    }
 
 
 def score_rows(*columns: Scores) -> list[tuple[str, ...]]:
-    """Rows of a table: the risk and, for classification, the accuracy, each above its baseline."""
+    """Rows of a table: the risk, and the accuracy or the rms error, with their baselines."""
+
+    def row(name: str, values: Any, form: str) -> tuple[str, ...]:
+        return name, *("" if math.isnan(value) else format(value, form) for value in values)
+
+    schema = columns[0].schema
     rows = [
-        ("graphs", *(f"{len(scores.labels):,}" for scores in columns)),
-        ("risk (mean loss)", *(f"{scores.risk:.4f}" for scores in columns)),
-        ("risk of predicting 0", *(f"{scores.zero_risk:.4f}" for scores in columns)),
+        row(f"{columns[0].example_name}s", (len(each.labels) for each in columns), ","),
+        ("risk (mean loss)", *(f"{each.risk:.4f}" for each in columns)),
+        row("risk of predicting 0", (each.zero_risk for each in columns), ".4f"),
     ]
-    if not math.isnan(columns[0].accuracy):
-        rows += [
-            ("accuracy", *(f"{scores.accuracy:.1%}" for scores in columns)),
-            ("accuracy of majority class", *(f"{scores.majority:.1%}" for scores in columns)),
-        ]
+    if schema.classes is None:
+        rows.append(row("rms error", (each.rmse for each in columns), ".4g"))
+        if len(schema.targets) <= _MAX_LISTED_TARGETS:
+            errors = zip(*(each.rmse_by_target or () for each in columns), strict=True)
+            for name, values in zip(schema.targets, errors, strict=True):
+                rows.append(row(f"rms error of {name}", values, ".4g"))
+        return rows
+    rows += [
+        row("accuracy", (each.accuracy for each in columns), ".1%"),
+        row("accuracy of majority class", (each.majority for each in columns), ".1%"),
+    ]
+    if len(schema.classes) == 2:
+        rows.append(row("ROC AUC", (each.auc for each in columns), ".3f"))
     return rows
+
+
+def confusion_tables(parts: Mapping[str, Scores]) -> list[Table]:
+    """The confusion matrix of the last part, unless there are no classes or too many to print."""
+    name, scores = list(parts.items())[-1]
+    if scores.confusion is None or len(scores.confusion) > MAX_LISTED_CLASSES:
+        return []
+    header = names = [str(each) for each in scores.schema.classes or ()]
+    if sum(map(len, names)) > _MAX_HEADER_WIDTH:
+        header = [f"({number})" for number in range(1, len(names) + 1)]
+        names = [f"{number} {each}" for number, each in zip(header, names, strict=True)]
+    rows = [[each, *counts] for each, counts in zip(names, scores.confusion.tolist(), strict=True)]
+    title = f"Confusion matrix, {name}: {scores.example_name}s by predicted class"
+    return [Table(title, ["true class", *header], rows)]
 
 
 def accuracy_notes(train: Scores, advice: str = _TRY_FIT) -> list[str]:
     """What went wrong and what to try, if a classifier has not learned; otherwise nothing."""
     if train.only_class is not None:
-        finding = f"predicts one class only: class {train.only_class} for every training graph"
+        each = f"every training {train.example_name}"
+        finding = f"predicts one class only: class {train.only_class} for {each}"
     elif train.accuracy <= train.majority + _MIN_ACCURACY_GAIN:
         finding = "is no more accurate on the training set than predicting the majority class"
     else:
@@ -154,4 +224,5 @@ def problem_title(problem: Problem, cloud: ParticleCloud | None = None) -> str:
     if cloud is not None:
         replicas = f"{cloud.num_replicas:,} replicas of " if (cloud.num_replicas or 1) > 1 else ""
         parts.append(f"{replicas}{cloud.num_particles:,} particles")
-    return f"{problem.data.name or f'{len(problem.data)} graphs'}: {', '.join(parts)}"
+    name = problem.data.name or f"{len(problem.data)} {problem.data.example_name}s"
+    return f"{name}: {', '.join(parts)}"

@@ -51,6 +51,17 @@ def new_figure(
     return figure, axes
 
 
+def new_mosaic(
+    layout: list[list[int]], size: tuple[float, float], **options: Any
+) -> tuple[Figure, list[Axes]]:
+    """`new_figure` for panels that span cells. ``layout`` has each cell's panel number, or −1."""
+    figure = Figure(figsize=size, layout="constrained")
+    axes = figure.subplot_mosaic(layout, empty_sentinel=-1, **options)  # type: ignore[arg-type]
+    for ax in figure.axes:
+        _apply_style(ax)
+    return figure, [axes[number] for number in range(len(axes))]
+
+
 def axes_or_new(ax: Axes | None) -> Axes:
     """``ax``, or else new axes that a notebook or ``pyplot.show()`` will display."""
     if ax is not None:

@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,8 @@ from mfgnn.storage.atomic import write_text
 
 if TYPE_CHECKING:
     import xarray
+
+_CSV_CHUNK_CELLS = 2**16
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -163,14 +165,11 @@ class Table:
         columns = []
         for index, name in enumerate(self.header):
             cells = [row[index] for row in self.rows]
-            columns.append([name, *(c.value if isinstance(c, Estimate) else c for c in cells)])
+            columns.append((name, [c.value if isinstance(c, Estimate) else c for c in cells]))
             if any(isinstance(cell, Estimate) for cell in cells):
                 errors = [cell.stderr if isinstance(cell, Estimate) else None for cell in cells]
-                columns.append([f"{name} ±", *errors])
-        text = io.StringIO()
-        rows = ([_csv_cell(cell) for cell in row] for row in zip(*columns, strict=True))
-        csv.writer(text).writerows(rows)
-        return text.getvalue()
+                columns.append((f"{name} ±", errors))
+        return "".join(csv_chunks(columns))
 
     def to_markdown(self) -> str:
         """Formats the table as GitHub Flavored Markdown.
@@ -225,6 +224,28 @@ class Table:
             for_text if all(isinstance(row[index], str) for row in self.rows) else for_numbers
             for index in range(len(self.header))
         ]
+
+
+def csv_chunks(columns: Sequence[tuple[str, Any]], *, header: bool = True) -> Iterator[str]:
+    """Named lists or arrays as CSV, in chunks that limit the memory. Masked entries are empty."""
+
+    def lines(rows: Iterable[Iterable[Any]]) -> str:
+        csv.writer(text := io.StringIO()).writerows(rows)
+        return text.getvalue()
+
+    def cells(values: Any) -> list[Any]:
+        if not isinstance(values, np.ndarray):
+            return [_csv_cell(cell) for cell in values]
+        return values.tolist() if values.dtype.kind in "iuf" else cells(values.tolist())
+
+    if not columns:
+        return
+    if header:
+        yield lines([cells([name for name, _ in columns])])
+    size = max(_CSV_CHUNK_CELLS // len(columns), 1)
+    for start in range(0, len(columns[0][1]), size):
+        chunk = [cells(values[start : start + size]) for _, values in columns]
+        yield lines(zip(*chunk, strict=True))
 
 
 class _Console(rich.console.Console):

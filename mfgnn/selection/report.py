@@ -1,33 +1,35 @@
 """What ``mfgnn fit`` measures and reports: the chosen model, and how well it predicts."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from mfgnn.estimate import Estimate
-from mfgnn.graphs.dataset import GraphDataset
+from mfgnn.graphs.base import Dataset
 from mfgnn.progress import Progress
-from mfgnn.report.predictions import prediction_table
+from mfgnn.report.predictions import Columns, id_columns, label_columns, prediction_columns
 from mfgnn.report.scores import (
     Scores,
     accuracy_notes,
+    confusion_tables,
     problem_title,
     score,
     score_rows,
     split_summary,
     with_flags,
 )
-from mfgnn.report.tables import Table
+from mfgnn.report.splits import Split, part_names
+from mfgnn.report.tables import Table, csv_chunks
 from mfgnn.selection.select import Selection, candidates_of
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Select = Callable[[GraphDataset], Selection]
-Split = tuple[np.ndarray, np.ndarray]
+Select = Callable[[Dataset], Selection]
 _NUM_DRAWN = 5
 _UNINFORMATIVE = "The features may be uninformative: try --attributes --scale, if there are any."
 
@@ -40,51 +42,55 @@ class Fold(NamedTuple):
     status: str
 
 
-def evaluate(
-    select: Select,
-    data: GraphDataset,
-    *,
-    split: Split | None = None,
-    test: GraphDataset | None = None,
-) -> "FitReport":
-    """Fits the first part of a split and tests on the second, or else fits all of ``data``."""
-    parts: list[np.ndarray] = [np.arange(len(data)), np.arange(len(test or ()))]
-    if split is not None:
-        parts = [np.sort(part) for part in split]
-        data, test = data[parts[0]], data[parts[1]]
-    selection = select(data)
-    known = {
-        "graph": np.concatenate(parts) + 1,
-        "set": np.repeat(["train", "test"], [len(part) for part in parts]),
-        "label": np.concatenate([each.raw_labels for each in (data, test) if each is not None]),
+def evaluate(select: Select, split: Split, *, progress: bool) -> "FitReport":
+    """Selects a model on the training part alone, and predicts every example."""
+    if split.folds:
+        return _cross_validate(select, split, progress)
+    selection, predictions = _fit_and_predict(select, split)
+    scores = {
+        part: _held_out_scores(selection, predictions[indices], split.data[indices])
+        for part in ("valid", "test")
+        if (indices := split.labelled(part)).size
     }
-    return FitReport(selection, None if test is None else _test_scores(selection, test), known)
+    if (test := split.test_data) is None:
+        return FitReport(selection, split, predictions, **scores)
+    on_test = np.asarray(selection.problem.predict(selection.measure, test))
+    tested = _held_out_scores(selection, on_test, test) if split.size("test") else None
+    return FitReport(selection, split, np.concatenate([predictions, on_test]), test=tested)
 
 
-def cross_validate(
-    select: Select, data: GraphDataset, splits: Sequence[Split], *, progress: bool
-) -> "FitReport":
-    """Runs the whole selection on each training set, and then on all the graphs."""
-    folds: list[Fold] = []
-    predictions, numbers = np.empty(len(data)), np.empty(len(data), int)
-    with Progress("Folds", len(splits) + 1, enabled=progress) as bar:
-        for train, test in splits:
-            selection = select(data[train])
-            scores = _test_scores(selection, data[test])
+def _cross_validate(select: Select, split: Split, progress: bool) -> "FitReport":
+    """Runs the whole selection on each training set, and then on all the labelled examples."""
+    data, folds = split.data, list[Fold]()
+    with Progress("Folds", len(split.folds) + 1, enabled=progress) as bar:
+        for train, test in split.folds:
+            selection, held_out = select(data[train]), data[test]
+            predictions = selection.problem.predict(selection.measure, held_out)
+            scores = _held_out_scores(selection, predictions, held_out)
             folds.append(Fold(scores, selection.flags, selection.solution.status))
-            predictions[test], numbers[test] = scores.predictions, len(folds)
             bar.update(len(folds), detail=f"test risk {scores.risk:.4g}")
-        selection = select(data)
-        bar.update(len(splits) + 1)
-    known = {"graph": np.arange(1, len(data) + 1), "fold": numbers, "label": data.raw_labels}
-    scores = score(selection.problem, predictions, selection.problem.data.labels)
-    return FitReport(selection, scores, known, tuple(folds))
+        selection, predictions = _fit_and_predict(select, split)
+        bar.update(len(folds) + 1)
+    for (_, test), fold in zip(split.folds, folds, strict=True):
+        predictions[test] = fold.scores.predictions
+    scores = _held_out_scores(selection, predictions, data)
+    return FitReport(selection, split, predictions, test=scores, folds=tuple(folds))
 
 
-def _test_scores(selection: Selection, test: GraphDataset) -> Scores:
+def _fit_and_predict(select: Select, split: Split) -> tuple[Selection, np.ndarray]:
+    data, train = split.data, np.sort(split.labelled("train"))
+    selection = select(data[train])
+    fitted = selection.solution.predictions
+    predictions = np.empty((len(data), *fitted.shape[1:]))
+    predictions[train] = fitted
+    if (others := np.delete(np.arange(len(data)), train)).size:
+        predictions[others] = selection.problem.predict(selection.measure, data[others])
+    return selection, predictions
+
+
+def _held_out_scores(selection: Selection, predictions: np.ndarray, data: Dataset) -> Scores:
     problem = selection.problem
-    predictions, labels = problem.predict(selection.measure, test), problem.labels_of(test)
-    return score(problem, predictions, labels, train_labels=problem.data.labels)
+    return score(problem, predictions, problem.labels_of(data), train_labels=problem.data.labels)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -93,14 +99,20 @@ class FitReport:
 
     Attributes:
         selection: The model.
-        test: Its scores on the test set, those of the out-of-fold predictions, or None.
-        known: The columns of ``predictions.csv`` that precede the predictions.
+        split: The examples that it was trained and tested on.
+        predictions: f for each example, and then for each of a test set in files of its own. After
+            cross-validation, those of the labelled examples are out of fold.
+        valid: The scores on the validation set, or None.
+        test: The scores on the test set, those of the out-of-fold predictions, or None.
         folds: The folds, after cross-validation.
     """
 
     selection: Selection
-    test: Scores | None
-    known: dict[str, np.ndarray]
+    split: Split
+    predictions: np.ndarray
+    _: dataclasses.KW_ONLY
+    valid: Scores | None = None
+    test: Scores | None = None
     folds: tuple[Fold, ...] = ()
 
     @property
@@ -111,24 +123,38 @@ class FitReport:
     def leave_one_out(self) -> Scores:
         return self._on_training_set(np.asarray(self.selection.response.predictions))
 
-    def predictions(self) -> Table:
-        """Those of the model; after cross-validation, the out-of-fold ones."""
-        parts = [self.test] if self.folds else [self.train, self.test]
-        scores = np.concatenate([part.predictions for part in parts if part is not None])
-        problem = self.selection.problem
-        return prediction_table(scores, problem.schema.classes, problem.loss, self.known)
+    def predictions_csv(self) -> Iterator[str]:
+        """The text of ``predictions.csv``, in chunks."""
+        split, problem = self.split, self.selection.problem
+        data, test = split.data, split.test_data
+        with_ids = any(each is not None and each.ids is not None for each in (data, test))
+
+        def columns(examples: Dataset, part: tuple[str, Any], outputs: np.ndarray) -> Columns:
+            return [
+                *id_columns(examples, with_ids=with_ids),
+                part,
+                *label_columns(examples, problem.schema),
+                *prediction_columns(outputs, problem.schema, problem.loss),
+            ]
+
+        part = "set", part_names(split.parts, len(data))
+        if split.folds:
+            part = "fold", np.ma.masked_all(len(data), int)
+            for number, (_, indices) in enumerate(split.folds, 1):
+                part[1][indices] = number
+        chunks = csv_chunks(columns(data, part, self.predictions[: len(data)]))
+        if test is None:
+            return chunks
+        tested = columns(test, ("set", np.full(len(test), "test")), self.predictions[len(data) :])
+        return itertools.chain(chunks, csv_chunks(tested, header=False))
 
     def summary(self) -> dict[str, Any]:
         """The entries of ``summary.json``."""
         selection, solution = self.selection, self.selection.solution
-        missing = Scores(predictions=np.empty(0), labels=np.empty(0), risk=math.nan, zero_risk=0)
-        parts = {"train": self.train, "leave_one_out": self.leave_one_out, "test": self.test}
+        others = {"leave_one_out": self.leave_one_out, "valid": self.valid, "test": self.test}
         of_solution = "converged", "status", "message", "error", "kl", "objective"
         return {
-            **split_summary(self.train, self.test or missing),
-            "leave_one_out_risk": self.leave_one_out.risk,
-            "leave_one_out_accuracy": self.leave_one_out.accuracy,
-            **{f"{name}_rmse": self._rmse(scores) for name, scores in parts.items()},
+            **split_summary(self.train, **others),
             "model": dataclasses.asdict(selection.problem.model),
             "alpha": selection.problem.alpha,
             "flags": selection.flags,
@@ -138,88 +164,99 @@ class FitReport:
                 for candidate in candidates_of(selection)[0]
             ],
             "folds": [
-                {"risk": scores.risk, "accuracy": scores.accuracy, "rmse": self._rmse(scores)}
+                {name: getattr(scores, name) for name in ("risk", "accuracy", "auc", "rmse")}
                 | {"flags": flags, "status": status}
                 for scores, flags, status in self.folds
             ],
         }
 
     def tables(self) -> list[Table]:
-        """The candidates, any folds, and the scores of the chosen model."""
+        """The candidates, any folds, any confusion matrix, and the scores of the chosen model."""
         columns, solution = self._columns(), self.selection.solution
-        rows = score_rows(*columns.values())
-        if self._is_regression:
-            rows.append(("rms error", *(f"{self._rmse(each):.4g}" for each in columns.values())))
         outcome = (
             "Solver:" if solution.converged else f"The solver did NOT converge ({solution.status})."
         )
         notes = [
+            self.split.note(),
             f"{outcome} {with_flags(solution.message)}",
             "leave-one-out: by linear response. It chose the model, so it is a little optimistic.",
-            *accuracy_notes(self.leave_one_out, _UNINFORMATIVE),
+            *accuracy_notes(columns["leave-one-out"], _UNINFORMATIVE),
         ]
-        scores = Table(problem_title(self.selection.problem), ["", *columns], rows, notes)
-        return [self.selection.table, *([self._fold_table()] if self.folds else []), scores]
+        rows = score_rows(*columns.values())
+        return [
+            self.selection.table,
+            *([self._fold_table()] if self.folds else []),
+            *confusion_tables(columns),
+            Table(problem_title(self.selection.problem), ["", *columns], rows, notes),
+        ]
 
     def figure(self) -> "Figure":
-        """The leave-one-out risk of the best candidates, and the margins or residuals."""
+        """The risk of the best candidates, the margins or residuals, and the task's own panels."""
         from mfgnn.report.plots import draw_margins
-        from mfgnn.report.style import new_figure, plain, series
+        from mfgnn.report.style import plain
+        from mfgnn.report.task_panels import figure_with_task_panels
 
-        figure, (paths, margins) = new_figure(1, 2, panel_size=(5.4, 4.2))
-        (chosen, *_), screened = candidates_of(self.selection)
-        for index, (model, path, *_) in enumerate(screened[:_NUM_DRAWN]):
-            hops = " ".join(map(str, model.hops))
-            label = f"filter {model.filter}, hops {hops}, {model.readout} readout"
-            label += f", input scale {model.input_scale:g}"
-            label += f", {model.degree_bins} degree bins" * bool(model.degree_bins)
-            stiffness, risks = [fit.stiffness for fit in path], [fit.risk for fit in path]
-            paths.semilogx(stiffness, risks, label=plain(label), **series(index))
-        style: Any = {"color": "black", "markersize": 12, "label": "chosen model, solved in full"}
-        paths.plot(chosen.alpha * chosen.model.output_scale**2, chosen.risk, "*", **style)
-        paths.set(xlabel="α·γ² (how closely the data are fitted)", ylabel="leave-one-out risk")
-        paths.set_title("Best candidates, in the lazy limit", fontsize=10)
-        paths.legend(frameon=False, fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.18))
-
-        pairs = {name: (each.predictions, each.labels) for name, each in self._columns().items()}
-        del pairs["leave-one-out" if self.test else "train"]
+        parts = self._columns()
+        del parts["leave-one-out" if self.test or self.valid else "train"]
+        figure, (paths, margins) = figure_with_task_panels(2, parts, panel_size=(5.4, 4.6))
+        self._draw_candidates(paths)
+        pairs = {name: (each.predictions, each.labels) for name, each in parts.items()}
         draw_margins(margins, self.selection.problem, pairs)
         margins.set_title("Chosen model", fontsize=10)
         outcome = "" if self.selection.solution.converged else ", NOT converged"
         figure.suptitle(plain(problem_title(self.selection.problem) + outcome))
         return figure
 
-    @property
-    def _is_regression(self) -> bool:
-        return self.selection.problem.schema.classes is None
+    def _draw_candidates(self, ax: "Axes") -> None:
+        from mfgnn.report.style import plain, series
+
+        (chosen, *_), screened = candidates_of(self.selection)
+        has_readout = self.split.data.example_name == "graph"
+        for index, (model, path, *_) in enumerate(screened[:_NUM_DRAWN]):
+            label = f"filter {model.filter}, hops {' '.join(map(str, model.hops))}"
+            label += f", {model.readout} readout" * has_readout
+            label += f", input scale {model.input_scale:g}"
+            label += f", {model.degree_bins} degree bins" * bool(model.degree_bins)
+            stiffness, risks = [fit.stiffness for fit in path], [fit.risk for fit in path]
+            ax.semilogx(stiffness, risks, label=plain(label), **series(index))
+        style: Any = {"color": "black", "markersize": 12, "label": "chosen model, solved in full"}
+        ax.plot(chosen.alpha * chosen.model.output_scale**2, chosen.risk, "*", **style)
+        ax.set(xlabel="α·γ² (how closely the data are fitted)", ylabel="leave-one-out risk")
+        ax.set_title(f"Best candidates ({screened[0].method})", fontsize=10)
+        ax.legend(frameon=False, fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.18))
 
     def _on_training_set(self, predictions: np.ndarray) -> Scores:
         return score(self.selection.problem, predictions, self.selection.problem.data.labels)
 
-    def _rmse(self, scores: Scores | None) -> float:
-        if scores is None or not self._is_regression:
-            return math.nan
-        return float(np.sqrt(np.mean(np.square(scores.predictions - scores.labels))))
-
     def _columns(self) -> dict[str, Scores]:
-        columns = {"train": self.train, "leave-one-out": self.leave_one_out}
-        if self.test is not None:
-            columns["cross-validation" if self.folds else "test"] = self.test
-        return columns
+        columns = {
+            "train": self.train,
+            "leave-one-out": self.leave_one_out,
+            "valid": self.valid,
+            "cross-validation" if self.folds else "test": self.test,
+        }
+        return {name: scores for name, scores in columns.items() if scores is not None}
 
     def _fold_table(self) -> Table:
-        name = "rms error" if self._is_regression else "accuracy, %"
-        values = [
-            self._rmse(fold.scores) if self._is_regression else 100 * fold.scores.accuracy
-            for fold in self.folds
-        ]
-        rows: list[list[Any]] = [
-            [number, len(fold.scores.labels), fold.scores.risk, value, fold.status]
-            for number, (fold, value) in enumerate(zip(self.folds, values, strict=True), 1)
-        ]
-        risks = [fold.scores.risk for fold in self.folds]
-        rows.append(["mean", None, Estimate.from_terms(risks), Estimate.from_terms(values), ""])
-        notes = ["Each fold chooses its own model. ± is the standard error over the folds."]
-        return Table(
-            "Nested cross-validation", ["fold", "graphs", "risk", name, "solve"], rows, notes
+        scores, classes = (
+            [fold.scores for fold in self.folds],
+            self.selection.problem.schema.classes,
         )
+        columns = {"risk": [each.risk for each in scores]}
+        if classes is None:
+            columns["rms error"] = [each.rmse for each in scores]
+        else:
+            columns["accuracy, %"] = [100 * each.accuracy for each in scores]
+        # A fold with one class has no AUC.
+        if np.isfinite(areas := [each.auc for each in scores]).all():
+            columns["ROC AUC"] = areas
+        rows: list[list[Any]] = [
+            [number, len(fold.scores.labels), *values, fold.status]
+            for number, (fold, *values) in enumerate(
+                zip(self.folds, *columns.values(), strict=True), 1
+            )
+        ]
+        rows.append(["mean", None, *map(Estimate.from_terms, columns.values()), ""])
+        header = ["fold", f"{scores[0].example_name}s", *columns, "solve"]
+        notes = ["Each fold chooses its own model. ± is the standard error over the folds."]
+        return Table("Nested cross-validation", header, rows, notes)

@@ -143,7 +143,7 @@ def test_the_table_says_when_nothing_was_learnt_or_the_cap_was_hit(tmp_path, cap
         (["{folder}/missing"], "missing"),
         (["{folder}/cut.txt"], "cut.txt"),
         (["{folder}/edge.txt"], "edge.txt, line 3"),
-        (["{folder}/three.txt"], "--one-vs-rest"),
+        (["{folder}/three.txt", "--prior-scales", "1", "1", "1"], "a particle has shape (5,)"),
         (["{folder}/nan.txt"], "finite"),
         (["{paths}", "--test", "{folder}/tags.txt"], "node label"),
         (["{paths}", "--alpha", "0"], "alpha must be a positive"),

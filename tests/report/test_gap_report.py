@@ -3,12 +3,14 @@
 import dataclasses
 import math
 
+import jax
 import numpy as np
 import pytest
 
 import mfgnn as mf
 from mfgnn.report.gap import GapReport, is_vacuous
 from mfgnn.report.scores import score
+from mfgnn.report.splits import choose_split
 from mfgnn.report.style import render_figure
 
 
@@ -42,6 +44,7 @@ def test_the_table_and_the_figure_mark_the_same_bounds(problem, bound):
     infinite = dataclasses.replace(bound, name="new", value=math.inf, status="not applicable")
     report = GapReport(
         problem=problem,
+        split=choose_split(problem.data, 0.5, default=0.5, key=jax.random.key(0)),
         learner="Exact",
         train=scores,
         test=scores,
