@@ -1,3 +1,4 @@
+import gzip
 import socket
 
 import pytest
@@ -56,3 +57,32 @@ def write_tu(tmp_path_factory):
 def reformat(request):
     """Another way in which people save the same text."""
     return request.param
+
+
+@pytest.fixture
+def write_files(tmp_path_factory):
+    """Writes files from their texts ("|" ends a line, None is no file) into a new folder."""
+
+    def write(texts):
+        folder = tmp_path_factory.mktemp("files")
+        for name, text in texts.items():
+            if text is not None:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                content = (text.replace("|", "\n") + "\n").encode()
+                (folder / name).write_bytes(gzip.compress(content) if ".gz" in name else content)
+        return folder
+
+    return write
+
+
+@pytest.fixture
+def weighted_edges():
+    """The weight of each edge of a data set, by its two nodes in increasing order."""
+
+    def edges(data):
+        graphs = data.graphs
+        weights = (graphs.edges or {}).get("weights", [1] * len(graphs.senders))
+        entries = zip(graphs.senders.tolist(), graphs.receivers.tolist(), weights, strict=True)
+        return {(u, v): weight for u, v, weight in entries if u < v}
+
+    return edges

@@ -165,3 +165,16 @@ def test_only_lost_directions_give_a_warning():
     assert len(caught) == 1
     graph.add_edge(2, 1)
     assert GraphDataset.from_networkx([graph, graph.to_undirected()]).num_edges == 4
+
+
+@pytest.mark.parametrize("source", ["pyg", "jraph", "adjacency"])
+def test_edges_listed_partly_in_both_directions_give_a_warning(source):
+    index, x = np.array([[0, 1, 1], [1, 0, 2]]), np.array([[1.0], [2], [3]])
+    with pytest.warns(UserWarning, match="looks directed: 1 of 3 edges") as caught:
+        if source == "pyg":
+            GraphDataset.from_pyg([types.SimpleNamespace(edge_index=index, x=x)])
+        elif source == "jraph":
+            GraphDataset.from_jraph(jraph.GraphsTuple(x, None, *index, None, *np.array([[3], [3]])))
+        else:
+            path(edges=None, adjacency=[[[0, 1, 0], [1, 0, 1], [0, 0, 0]]])
+    assert len(caught) == 1

@@ -44,6 +44,43 @@ def test_real_graphs_without_nodes_are_refused(data_folder):
         load(data_folder / "tu/Fingerprint.zip")
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("path", "counts", "classes", "split"),
+    [
+        ("nodes/cora.npz", (1, 2708, 5278, 1433), 7, ()),
+        ("nodes/cora-planetoid", (1, 2708, 5278, 1433), 7, (140, 500, 1000)),
+        ("nodes/minesweeper.npz", (1, 10000, 39402, 7), 2, (5000, 2500, 2500)),
+        ("nodes/texas.npz", (1, 183, 279, 1703), 5, (87, 59, 37)),
+        ("ogb/ogbg_molbace", (1513, 51577, 55768, 30), 2, (1210, 151, 152)),
+        ("ogb/ogbg_molesol", (1128, 14991, 15428, 30), 0, (902, 113, 113)),
+        ("tables/political-books-nodes.csv", (1, 105, 441, 2), 3, ()),
+        ("tables/political-books-network.graphml", (1, 105, 441, 2), 0, ()),
+    ],
+)
+def test_real_files_have_their_published_counts(data_folder, path, counts, classes, split):
+    data = load(data_folder / path)
+    assert (len(data.graphs.n_node), data.num_nodes, data.num_edges, data.num_features) == counts
+    assert len(data) == (counts[0] if path.startswith("ogb") else counts[1])
+    assert (len(data.classes or ()), tuple(map(len, data.splits.values()))) == (classes, split)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_real_copies_of_a_graph_agree(data_folder):
+    def papers(path):
+        data = load(data_folder / "nodes" / path)
+        columns = np.bincount(data.graphs.senders), data.graphs.nodes.sum(axis=1)
+        class_sizes = np.bincount(data.labels.astype(int))[data.labels.astype(int)]
+        return sorted(zip(*columns, class_sizes, strict=True))
+
+    def pairs_of_books(name):
+        data = load(data_folder / f"tables/political-books-{name}")
+        return set(zip(data.ids[data.graphs.senders], data.ids[data.graphs.receivers], strict=True))
+
+    assert papers("cora.npz") == papers("cora-planetoid")
+    assert pairs_of_books("edges.csv") == pairs_of_books("network.graphml")
+
+
 def test_both_formats_hold_the_same_proteins(data_folder, proteins):
     assert load(data_folder / "single-file/PROTEINS.txt").fingerprint() == proteins.fingerprint()
     found = proteins.describe()

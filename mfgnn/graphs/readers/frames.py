@@ -188,7 +188,8 @@ def read_csv(path: Path, key: Sequence[str], text: Collection[str], advice: str)
                 sep=separator,
                 decimal=decimal,
                 names=names,
-                dtype={name: "category" for name in names if normalise(name) in as_text},
+                # Under the dtype "category", recent pandas would read 007 as 7.
+                dtype={name: object for name in names if normalise(name) in as_text},
                 keep_default_na=False,
                 na_values=[""],
                 skipinitialspace=True,
@@ -260,12 +261,13 @@ def _column_names(path: Path, header: list[str], count: int) -> list[str]:
 
 
 def _decimal_mark(path: Path, rows: list[list[str]], separator: str) -> str:
-    """A comma if the rows have one as a decimal mark. Between tabs, 1,234 alone is ambiguous."""
+    """The mark that most fractions have. Between tabs, 1,234 alone is ambiguous."""
     cells = [cell.strip() for row in rows for cell in row]
     with_comma = filter(_DECIMAL_COMMA.fullmatch, cells)
-    if any(separator == ";" or not _THOUSANDS.fullmatch(cell) for cell in with_comma):
-        return ","
     with_point = list(filter(_DECIMAL_POINT.fullmatch, cells))
+    commas = sum(separator == ";" or not _THOUSANDS.fullmatch(cell) for cell in with_comma)
+    if commas > sum(not _THOUSANDS.fullmatch(cell) for cell in with_point):
+        return ","
     if separator == ";" and with_point and all(map(_THOUSANDS.fullmatch, with_point)):
         warn(
             f"{path}: the point in {with_point[0]!r} is read as a decimal mark. If it separates "
@@ -291,10 +293,10 @@ def _misshapen_row(
 def _trim(column: pd.Series) -> pd.Series:
     if column.dtype.kind in "biuf":
         return column
-    cells = column.astype("category").array
-    words = cells.categories.astype(str).str.strip().str.normalize("NFC")
+    entries, values = pd.factorize(column)
+    words = values.astype(str).str.replace("\xa0", " ").str.strip().str.normalize("NFC")
     codes, distinct = pd.factorize(words.where(words != ""))
-    trimmed = pd.Categorical.from_codes(np.append(codes, -1)[cells.codes], distinct)
+    trimmed = pd.Categorical.from_codes(np.append(codes, -1)[entries], distinct)
     return pd.Series(trimmed, column.index)
 
 

@@ -1,5 +1,6 @@
 """The raw CSV files of the Open Graph Benchmark, in a folder or a zip file."""
 
+import io
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
@@ -22,6 +23,7 @@ DESCRIPTION = "an OGB folder or .zip"
 OPTIONS = ("split",)
 MAX_NODES = 50_000_000
 _SIZES = "num-node-list"
+_FORM = "OGB's files hold numbers between commas, with no header and no empty rows."
 
 
 def accepts(path: Path) -> bool:
@@ -84,8 +86,12 @@ def _read_set(source: Path, name: str, tables: _Files, options: ReadOptions) -> 
     targets = None
     if f"{example}-label" in raw and not options.ignore_labels:
         labels = _read_columns(raw[f"{example}-label"], count, f"{example}s", blanks=True)
-        targets = np.column_stack(labels) if labels[1:] else next(iter(labels), None)
-    codes, attributes = _read_features(raw.get("node-feat"), num_nodes, "nodes", not node_task)
+        expected = len(options.schema.targets) if options.schema else 0
+        while len(labels) > max(expected, 1) and np.isnan(labels[-1]).all():
+            labels.pop()
+        targets = np.column_stack(labels) if labels else None
+    may_be_codes = not node_task and not (options.schema and options.schema.attributes)
+    codes, attributes = _read_features(raw.get("node-feat"), num_nodes, "nodes", may_be_codes)
     edge_labels, edge_attributes = _read_features(raw.get("edge-feat"), len(edges), "edges", True)
     weights = None
     if "edge_weight" in raw:
@@ -127,13 +133,13 @@ def _read_edges(raw: dict[str, files.File], n_node: np.ndarray) -> np.ndarray:
 
 
 def _read_features(
-    file: files.File | None, rows: int, what: str, has_codes: bool
+    file: files.File | None, rows: int, what: str, may_be_codes: bool
 ) -> tuple[tuple[np.ndarray, ...], np.ndarray | None]:
-    """The columns of integer codes, and the matrix of the other columns."""
+    """Columns of codes if, as in OGB's own reader, all are integers, and otherwise a matrix."""
     columns = [] if file is None else _read_columns(file, rows, what)
-    codes = tuple(column for column in columns if has_codes and column.dtype.kind == "i")
-    reals = [column for column in columns if not has_codes or column.dtype.kind != "i"]
-    return codes, np.column_stack(reals) if reals else None
+    if not columns or (may_be_codes and all(column.dtype.kind == "i" for column in columns)):
+        return tuple(columns), None
+    return (), np.column_stack(columns)
 
 
 def _read_split(
@@ -177,19 +183,27 @@ def _read_columns(
     import pandas as pd
 
     files.check_size(file)
-    with files.open_bytes(file) as stream:
+    with files.open_bytes(file) as binary:
+        stream = io.TextIOWrapper(binary, "utf-8-sig")
         # A blank first line is a missing label, and pandas cannot count the columns from it.
-        width = stream.readline().count(b",") + 1
+        width = stream.readline().count(",") + 1
         files.check_width(file, width)
-        stream.seek(0)
+
+        def parse(nrows: int | None = None) -> pd.DataFrame:
+            stream.seek(0)
+            return pd.read_csv(stream, names=range(width), skip_blank_lines=False, nrows=nrows)
+
         try:
-            frame = pd.read_csv(stream, names=range(width), skip_blank_lines=False)
+            frame = parse()
         except pd.errors.ParserError as error:
-            raise InputError(f"{file} is not a table of numbers: {str(error).strip()}") from None
-    if not blanks or len(frame) != rows:
+            raise InputError(f"{file} has ragged rows. {_FORM} {str(error).strip()}") from None
         # Blank lines at the end of the file are not rows, unless labels are missing there.
         last: Any = frame.last_valid_index()
-        frame = frame.iloc[: max(0 if last is None else last + 1, blanks * (rows or 0))]
+        if (size := max(0 if last is None else last + 1, blanks * (rows or 0))) < len(frame):
+            # Their NaN has turned the integer codes into floats.
+            frame = parse(size)
+    if not blanks and width > 1 and frame[width - 1].isna().all():
+        frame = frame.iloc[:, :-1]
     if rows is not None:
         _check_rows(file, len(frame), rows, what)
     columns = []
@@ -198,7 +212,7 @@ def _read_columns(
         if (bad := np.flatnonzero(~np.isfinite(numbers) & (cells.notna() | (not blanks)))).size:
             cell = cells.iloc[bad[0]]
             problem = "a value is missing" if pd.isna(cell) else f"'{cell}' is not a finite number"
-            raise InputError(f"{file}, line {bad[0] + 1}: {problem}. Correct it.")
+            raise InputError(f"{file}, line {bad[0] + 1}: {problem}. {_FORM}")
         columns.append(numbers)
     return columns
 
@@ -207,5 +221,5 @@ def _check_rows(file: files.File, found: int, expected: int, what: str) -> None:
     if found != expected:
         raise InputError(
             f"{file} has {found:,} rows for {expected:,} {what}. A file is truncated, or has "
-            "extra rows."
+            f"extra rows. {_FORM}"
         )

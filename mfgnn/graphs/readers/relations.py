@@ -19,6 +19,8 @@ from mfgnn.graphs.targets import warn_if_misspelt
 # These name an edge, and say nothing about it.
 _EDGE_NAMES = ("id", "edgeid", "key")
 _MAX_EDGE_LABELS = 100
+_POINT_ZERO = r"(?<=\d)\.0$"
+_SUMMARY_ROWS = ("total", "totals", "grandtotal", "subtotal", "sum", "average", "mean")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,7 +207,11 @@ def _refuse_duplicates(frame: Frame, keys: pd.Index, what: str, column: str) -> 
 def _look_up(frame: Frame, column: str, ids: pd.Index, what: str, home: Frame) -> np.ndarray:
     """The position in ``ids`` of each cell of a column."""
     codes, words = frame.filled_text(column)
-    found = ids.get_indexer(words)[codes]
+    found = ids.get_indexer(words)
+    # A column of whole numbers may have been saved as floats in only one of the tables.
+    if (found < 0).any() and (whole := ids.str.replace(_POINT_ZERO, "", regex=True)).is_unique:
+        found = whole.get_indexer(words.str.replace(_POINT_ZERO, "", regex=True))
+    found = found[codes]
     if (found < 0).any():
         row = int(found.argmin())
         raise frame.error(
@@ -288,6 +294,7 @@ def _read_edges(
     if not len(frame):
         warn(f"{frame.source} lists no edges.")
     senders, receivers = (nodes.rows(frame, column) for column in ends)
+    _warn_if_summary_row(nodes, senders, receivers)
     if (across := np.flatnonzero(nodes.graph[senders] != nodes.graph[receivers])).size:
         row = across[0]
         first, second = nodes.graph_ids[nodes.graph[[senders[row], receivers[row]]]]
@@ -306,6 +313,17 @@ def _read_edges(
         "edge_weights": _read_weights(frame, weight, options) if weight in frame.columns else None,
         **_read_edge_features(frame, [c for c in others if normalise(c) not in _EDGE_NAMES]),
     }
+
+
+def _warn_if_summary_row(nodes: _Nodes, senders: np.ndarray, receivers: np.ndarray) -> None:
+    last, name = len(nodes.frame) - 1, nodes.ids[nodes.id_codes[-1]]
+    if (
+        normalise(name).rstrip(":") in _SUMMARY_ROWS
+        and last not in senders
+        and last not in receivers
+    ):
+        problem = f"{name!r} is read as a node with no edges. If it is a summary row, remove it."
+        warn(str(nodes.frame.error(last, problem)))
 
 
 def _read_weights(frame: Frame, column: Any, options: ReadOptions) -> np.ndarray:
