@@ -118,6 +118,8 @@ class Schema:
         if self.is_plain:
             return f"{self.num_features} unnamed column{'s' * (self.num_features != 1)}"
         parts = [f"one-hot node labels {format_values(values)}" for values in self.node_labels]
+        if len(parts) > 3:
+            parts = [f"{len(parts)} one-hot blocks of node labels"]
         if self.attributes:
             names = f" {format_values(self.attributes, 4)}" if any(self.attributes) else ""
             parts.insert(0, f"attributes{names}")
