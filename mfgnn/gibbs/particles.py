@@ -126,13 +126,13 @@ class ParticleSolver:
         num_particles, self.max_moves = check_particle_options(num_particles, max_moves)
         max_points = optional(count)("max_points", max_points)
         density = density_of(problem.model, problem.prior, problem.schema)
+        self._subspace = density, embedding, _ = Subspace.of(density, problem.embedding)
         rows = len(problem.labels) * problem.num_outputs // density.num_copies
         self.max_points = max_points or default_max_points(rows, density.dimension)
         self._chooses_width, devices = num_particles is None, mesh.size if mesh else 1
         if num_particles is None:
             num_particles = max(min(_PARTICLES, self.max_points // _MIN_CLOUDS), _MIN_PARTICLES)
         size = -(-num_particles // devices) * devices
-        self._subspace = density, embedding, _ = Subspace.of(density, problem.embedding)
         self.reweighter = Reweighter(
             density,
             embedding if mesh is None else replicate(embedding, mesh),
@@ -293,9 +293,10 @@ class ParticleSolver:
             f"particles, {sample.num_parameters:.0f} effective parameters). {outcome.advice}"
         )
         state, rule = sample.state, sample.dual.rule
-        points = self._subspace.complete(rule.latent, self.generator)
+        points = self._subspace.with_noise(rule.latent, self.generator)
         arrays = points, rule.log_weights, state.natural_params, state.dual_variables
-        support, status = Support(*arrays, problem.embedding), int(outcome.status)
+        support = Support(*arrays, problem.embedding, self._subspace.basis)
+        status = int(outcome.status)
         solution = GibbsSolution(
             measure=SampledMeasure(support, problem.model, problem.prior, problem.schema, status),
             predictions=by_example(state.predictions, len(problem.labels)),

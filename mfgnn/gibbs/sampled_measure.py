@@ -13,7 +13,7 @@ from mfgnn.arguments import count
 from mfgnn.arrays import is_traced, is_tracing, namespace, pytree, take
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import decode_embedding, encode_embedding
-from mfgnn.embedding.matrices import output_matrix
+from mfgnn.embedding.matrices import output_matrix, require_factors
 from mfgnn.errors import InputError
 from mfgnn.gibbs.density import Density, MarginalDensity, as_points, density_of
 from mfgnn.gibbs.hmc import AdaptiveHMC, systematic_resample
@@ -27,6 +27,7 @@ from mfgnn.gibbs.measure import (
     stored_status,
 )
 from mfgnn.gibbs.rules import thin
+from mfgnn.gibbs.subspace import complete, project
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.schema import Schema
 from mfgnn.measure.base import embedding_for, predict_in_parts
@@ -40,6 +41,7 @@ from mfgnn.model.priors import Prior
 _SAMPLE_BATCH, _SAMPLE_MOVES = 1024, 8
 # Entries of graphs × particles that a covariance stores: on its own, and for each vmapped copy.
 _MAX_STORED, _MAX_TRACED = 2**28, 2**23
+_STORED_NAMES = ("points", "log_weights", "natural_params", "dual_variables")
 
 
 class Support(NamedTuple):
@@ -50,7 +52,12 @@ class Support(NamedTuple):
     natural_params: Any
     dual_variables: Any
     embedding: Embedding
-    """The training graphs, which give s at other points."""
+    """The training examples, which give s at other points."""
+    basis: Any = None
+    """That of subspace.py, if the points are in its coordinates."""
+
+    def whole_points(self, chosen: Any = slice(None)) -> Any:
+        return complete(self.points[chosen], self.basis)
 
 
 @pytree
@@ -65,13 +72,15 @@ class SampledMeasure(GibbsMeasure):
         super().__init__(*arguments, **options)
 
     def predict(self, data: Dataset | Embedding) -> Any:
-        points, weights = jnp.asarray(self._support.points), self._masses.first_moments
-        on_part = functools.partial(_weighted_sum, self._density, points, weights.astype("float32"))
+        points, basis = jax.device_put((self._support.points, self._support.basis))
+        weights = self._masses.first_moments.astype("float32")
+        on_part = functools.partial(_weighted_sum, self._density, points, basis, weights)
         predictions = predict_in_parts(self, data, on_part)
         return predictions if is_traced(predictions) else np.asarray(predictions, np.float64)
 
     def covariance(self, data: Dataset | Embedding) -> Covariance:
-        embedding, points, density = embedding_for(self, data), self._support.points, self._density
+        embedding, density = embedding_for(self, data), self._density
+        points = self._support.whole_points()
         rows = embedding.num_examples * self._schema.num_outputs // density.num_copies
         store = rows * len(points) <= (_MAX_TRACED if is_tracing() else _MAX_STORED)
         features = density.features(output_matrix(embedding, density.params(points), store=store))
@@ -84,7 +93,7 @@ class SampledMeasure(GibbsMeasure):
         generator, density, support = numpy_generator(key), self._density, self._support
         size = -(-count("n", n) // _SAMPLE_BATCH) * _SAMPLE_BATCH
         chosen = systematic_resample(np.asarray(self._masses.mass), size, generator.random())
-        starts = np.asarray(support.points)[generator.permutation(chosen)]
+        starts = np.asarray(support.whole_points(generator.permutation(chosen)))
         hmc = AdaptiveHMC(density, support.embedding, generator)
         batches: list[Params] = []
         for batch in np.split(starts, size // _SAMPLE_BATCH):
@@ -111,11 +120,11 @@ class SampledMeasure(GibbsMeasure):
         return (values - self.log_normaliser).reshape(shape)
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        *arrays, embedding = self._support
-        names = "points", "log_weights", "natural_params", "dual_variables"
-        stored = dict(zip(names, map(np.asarray, arrays), strict=True))
+        support = self._support
+        arrays = {name: getattr(support, name) for name in (*_STORED_NAMES, "basis")}
+        stored = {name: np.asarray(array) for name, array in arrays.items() if array is not None}
         settings = stored_status(self) | {"method": "particles"}
-        return settings, stored | nest("examples", encode_embedding(embedding))
+        return settings, stored | nest("examples", encode_embedding(support.embedding))
 
     @classmethod
     def from_stored(
@@ -127,14 +136,16 @@ class SampledMeasure(GibbsMeasure):
         prior: Any,
         schema: Schema | None,
     ) -> "SampledMeasure":
-        status, stored = restored_status(settings), [arrays[name] for name in Support._fields[:-1]]
-        size = len(stored[-1]) // (schema.num_outputs if schema else 1)
+        status, stored = restored_status(settings), [arrays[name] for name in _STORED_NAMES]
+        size = stored[-1].size // (schema.num_outputs if schema else 1)
         embedding = decode_embedding(model, part("examples", arrays), size)
-        measure = cls((*stored, embedding), model, prior, schema, status)
-        if stored[0].shape[1] != measure._density.dimension:
+        basis = arrays.get("basis")
+        measure = cls((*stored, embedding, basis), model, prior, schema, status)
+        dimension = (stored[0] if basis is None else basis).shape[1]
+        if dimension != measure._density.dimension:
             raise InputError(
-                f"The file's particles have {stored[0].shape[1]} parameters, but those of {model} "
-                f"have {measure._density.dimension}."
+                f"The file's particles have {dimension} parameters, but those of {model} have "
+                f"{measure._density.dimension}."
             )
         return measure
 
@@ -167,9 +178,10 @@ class SampledMeasure(GibbsMeasure):
 
     def _merged(self, other: GibbsMeasure) -> tuple[PointMasses, PointMasses, Any]:
         density, numpy = self._density, namespace(self._arrays[1], other._arrays[1])
-        points, log_weights, natural = self._support[:3]
+        points, (log_weights, natural) = self._support.whole_points(), self._support[1:3]
         if isinstance(other, SampledMeasure):
-            their_points, their_weights, their_natural = other._support[:3]
+            their_points = other._support.whole_points()
+            their_weights, their_natural = other._support[1:3]
             on_mine = other._natural_params_at(points)
         else:
             assert isinstance(density, MarginalDensity)
@@ -225,7 +237,11 @@ def _density_of(model: Any, prior: Prior, schema: Schema) -> Density:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _weighted_sum(density: Density, points: Any, weights: Any, embedding: Embedding) -> jax.Array:
+def _weighted_sum(
+    density: Density, points: Any, basis: Any, weights: Any, embedding: Embedding
+) -> jax.Array:
+    if basis is not None:
+        embedding = project(require_factors(embedding), basis)
     return density.weighted_sum(embedding, points, weights)
 
 

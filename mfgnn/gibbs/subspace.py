@@ -1,26 +1,31 @@
 """Reduces a problem with few node types to the span of their embeddings.
 
 The density of u depends on the data only through Z·u. Under an isotropic Gaussian prior, the part
-of u outside the span of Z's rows therefore keeps its prior, and is independent of the rest.
+of u outside the span of Z's rows therefore keeps its prior, and is independent of the rest. A point
+then holds its coordinates x in an orthonormal basis B of the span. For any other z, u·z has the law
+of x·Bz + ξ·|z − BᵀBz| with one standard normal ξ, which is all that a prediction needs.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from mfgnn.arrays import matmul, namespace
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import from_factors
 from mfgnn.embedding.factors import Factors
+from mfgnn.embedding.feature_map import FeatureMap
 from mfgnn.gibbs.density import Density, MarginalDensity
-from mfgnn.model.priors import Gaussian, num_coordinates
+from mfgnn.model.priors import Gaussian, Prior, num_coordinates
 
 # In fewer dimensions, nothing is gained.
 _MIN_DIMENSION = 64
-_POINTS_AT_ONCE = 1024
 
 
 class Subspace(NamedTuple):
-    """The density and the kernel in the coordinates of an orthonormal basis, or as they were."""
+    """The density and the kernel in the coordinates of the basis, or as they were."""
 
     density: Density
     embedding: Embedding
@@ -29,24 +34,45 @@ class Subspace(NamedTuple):
 
     @classmethod
     def of(cls, density: Density, embedding: Embedding) -> "Subspace":
-        """The span of the types, if that at least halves the dimension."""
         if not isinstance(density, MarginalDensity) or (factors := embedding.factors()) is None:
             return cls(density, embedding)
-        prior, num_types = density.family.prior, len(factors.types)
-        is_isotropic = isinstance(prior, Gaussian) and num_coordinates(prior) is None
-        if not is_isotropic or density.dimension < max(2 * num_types, _MIN_DIMENSION):
+        rank = reduced_dimension(density.family.prior, *factors.types.shape)
+        if rank == density.dimension:
             return cls(density, embedding)
         factors = factors.on_host()
         basis, coordinates = np.linalg.qr(factors.types.T)
         reduced = from_factors(Factors(coordinates.T, factors.pooling, factors.model))
-        return cls(MarginalDensity(density.family, num_types), reduced, basis.T.astype(np.float32))
+        return cls(MarginalDensity(density.family, rank), reduced, basis.T.astype(np.float32))
 
-    def complete(self, points: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        """The points in all dimensions, with the others drawn from the prior."""
+    def with_noise(self, points: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """The points as a measure keeps them: x, and then ξ if there is a basis."""
         if self.basis is None:
             return points
-        whole = generator.standard_normal((len(points), self.basis.shape[1]), np.float32)
-        for start in range(0, len(points), _POINTS_AT_ONCE):
-            some = slice(start, start + _POINTS_AT_ONCE)
-            whole[some] += (points[some] - whole[some] @ self.basis.T) @ self.basis
-        return whole
+        return np.hstack([points, generator.standard_normal((len(points), 1), np.float32)])
+
+
+def reduced_dimension(prior: Prior, num_types: int, dimension: int) -> int:
+    """The length of a point: the number of types, if that at least halves it."""
+    is_isotropic = isinstance(prior, Gaussian) and num_coordinates(prior) is None
+    is_worthwhile = dimension >= max(2 * num_types, _MIN_DIMENSION)
+    return num_types if is_isotropic and is_worthwhile else dimension
+
+
+def project(factors: Factors, basis: Any) -> Embedding:
+    """The kernel on which the points (x, ξ) predict, from factors on the device."""
+    inside = matmul(basis, factors.types.T)
+    outside = jnp.linalg.norm(factors.types.T - matmul(basis.T, inside), axis=0, keepdims=True)
+    return FeatureMap(jnp.vstack([inside, outside]), factors.pooling, factors.model)
+
+
+def complete(points: Any, basis: Any) -> Any:
+    """The points (x, ξ) in all dimensions, with the same draws from the prior in every call."""
+    if basis is None:
+        return points
+    return namespace(points).asarray(_complete(points, basis))
+
+
+@jax.jit
+def _complete(points: jax.Array, basis: jax.Array) -> jax.Array:
+    draws = jax.random.normal(jax.random.key(0), (len(points), basis.shape[1]), points.dtype)
+    return draws + matmul(points[:, :-1] - matmul(draws, basis.T), basis)

@@ -218,7 +218,7 @@ class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
 
 
 class GibbsRegressor(_GibbsEstimator, RegressorMixin, BaseEstimator):
-    """A regressor of real targets on graphs or nodes, for scikit-learn. It needs ``mfgnn[sklearn]``.
+    """A regressor on graphs or nodes, for scikit-learn. It needs ``mfgnn[sklearn]``.
 
     `fit` calls `select_model`, which chooses each of the first eight arguments that is None.
 

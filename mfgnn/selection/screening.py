@@ -18,6 +18,7 @@ from mfgnn.embedding.embed import host_factors
 from mfgnn.embedding.factors import Factors
 from mfgnn.gibbs.newton import STANDARD_ERRORS
 from mfgnn.gibbs.particles import default_max_points
+from mfgnn.gibbs.subspace import reduced_dimension
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.model.losses import Loss
@@ -164,7 +165,7 @@ class Screening:
         """The size of a pooled activation; more if the targets' mean is far above their spread."""
         size = self.data.example_sizes.mean() if model.readout == "sum" else 1.0
         labels = np.ma.masked_invalid(self.data.labels.astype(float))
-        offset = np.linalg.norm(labels.mean(0)) / (np.linalg.norm(labels.std(0)) or 1)
+        offset = float(np.linalg.norm(labels.mean(0)) / (np.linalg.norm(labels.std(0)) or 1))
         offset = offset if self.data.classes is None else 1.0
         return rounded(size * np.clip(offset, 1, 100))
 
@@ -185,10 +186,11 @@ class Screening:
         task = self.loss, self.data.labels, self.num_outputs
         limit = LazyLimit(factors, self.prior, *task, num_neurons, self.seed)
         fit_at = limit.fit if is_finalist or self.num_outputs == 1 else limit.least_squares
+        dimension = reduced_dimension(self.prior, *factors.types.shape)
         size = np.clip(
-            _MAX_WORK // (factors.types.size + 32 * len(factors.types)), _MIN_POINTS, _MAX_POINTS
+            _MAX_WORK // ((dimension + 32) * len(factors.types)), _MIN_POINTS, _MAX_POINTS
         )
-        storable = default_max_points(self.num_examples, factors.types.shape[1])
+        storable = default_max_points(self.num_examples, dimension)
         max_points = self.max_points or min(int(size), storable)
         max_noise = self.tolerance * math.sqrt(max_points) / (STANDARD_ERRORS * _NOISE_MARGIN)
         if self.stiffness is not None:
