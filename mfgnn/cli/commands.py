@@ -373,7 +373,7 @@ class Info(DataOptions):
     def execute(self) -> None:
         from mfgnn.report.data import data_table
 
-        data_table(self.load(), self.network()).print()
+        data_table(data := self.load(), self.network(data)).print()
 
 
 def _split_for_gap(data: "Dataset", fraction: float | None, key: Any) -> "Split":

@@ -36,6 +36,10 @@ class Fit(TestSetOptions):
     """Give each neuron a bias, as this command does unless --no-bias is given."""
     no_bias: bool = False
     """Give the neurons no bias."""
+    standardise: bool = False
+    """Let the model standardise the real-valued features; by default chosen."""
+    no_standardise: bool = False
+    """Keep the real-valued features as they are."""
     input_scale: float | None = None  # type: ignore[assignment]
     """The factor on the node embeddings; by default chosen."""
     degree_bins: int | None = None  # type: ignore[assignment]
@@ -73,8 +77,9 @@ class Fit(TestSetOptions):
     def execute(self) -> None:
         if self.folds is not None and self.test is not None:
             raise InputError("--folds and --test exclude each other. Give only one.")
-        if self.bias and self.no_bias:
-            raise InputError("--bias and --no-bias exclude each other. Give only one.")
+        for flag in ("bias", "standardise"):
+            if getattr(self, flag) and getattr(self, f"no_{flag}"):
+                raise InputError(f"--{flag} and --no-{flag} exclude each other. Give only one.")
         with self.reserve_output("model.npz", "predictions.csv", "report.png", "report.pdf"):
             self._fit()
 
@@ -111,6 +116,9 @@ class Fit(TestSetOptions):
         return choose_split(data, fraction, default=_TRAIN_FRACTION, key=key, stratify=True)
 
     def _select(self, train: "Dataset", *, key: Any, mesh: Any) -> "mf.Selection":
+        fixed = self.network_arguments() | {"bias": not self.no_bias}
+        if self.standardise or self.no_standardise:
+            fixed["feature_scaling"] = self.network(train).feature_scaling
         return mf.select_model(
             train,
             key=key,
@@ -124,7 +132,7 @@ class Fit(TestSetOptions):
             max_moves=self.max_moves,
             mesh=mesh,
             progress=not self.quiet,
-            **self.network_arguments() | {"bias": not self.no_bias},
+            **fixed,
         )
 
 

@@ -100,6 +100,8 @@ class DataOptions(ReadingOptions):
     """The factor on the node embeddings."""
     degree_bins: int = 0
     """Add this many one-hot feature columns for a node's degree: 0, 1, and so on."""
+    standardise: bool = False
+    """Let the model scale each real-valued feature to mean 0 and variance 1 on the training set."""
 
     def load(self) -> "mf.GraphDataset | mf.NodeDataset":
         return mf.load(
@@ -119,10 +121,11 @@ class DataOptions(ReadingOptions):
         given = {name: getattr(self, name) for name in names} | {"hops": hops}
         return {name: value for name, value in given.items() if value is not None}
 
-    def network(self) -> "mf.GCN | mf.MPGNN":
+    def network(self, data: "Dataset") -> "mf.GCN | mf.MPGNN":
         from mfgnn.model.networks import NETWORKS
 
-        return NETWORKS[choose("model", self.model, NETWORKS)](**self.network_arguments())
+        model = NETWORKS[choose("model", self.model, NETWORKS)](**self.network_arguments())
+        return model.standardised(data) if self.standardise else model
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -177,7 +180,7 @@ class ProblemOptions(DataOptions):
 
     def problem(self, data: "Dataset") -> "mf.Problem":
         loss = self.loss or _default_loss(data)
-        return mf.Problem(data, self.network(), self.alpha, prior=self.chosen_prior(), loss=loss)
+        return mf.Problem(data, self.network(data), self.alpha, prior=self.chosen_prior(), loss=loss)
 
     def keys(self, number: int) -> "jax.Array":
         """Independent keys from the seed."""
@@ -255,7 +258,7 @@ class TestSetOptions(ProblemOptions):
 def load_like(
     like: Any, source: str, flags: Any, **options: Any
 ) -> "mf.GraphDataset | mf.NodeDataset":
-    """New examples with the columns of ``like``, read as the flags say unless ``options`` differ."""
+    """New data with the columns of ``like``, read as the flags say unless ``options`` differ."""
     unknown = {"ignore_unknown_node_labels": flags.ignore_unknown_node_labels}
     return mf.load(source, like=like, **flags.reading_arguments() | unknown | options)
 

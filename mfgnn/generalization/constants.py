@@ -21,7 +21,15 @@ from mfgnn.measure.problem import Problem, check_problem
 from mfgnn.model.activations import BuiltInActivation
 from mfgnn.model.filters import Degrees, Filter, NormLimit, filter_matrix, row_sum_limit
 from mfgnn.model.losses import Loss, LossLimits
-from mfgnn.model.networks import GCN, MPGNN, Network, activation_of, filter_of, split
+from mfgnn.model.networks import (
+    GCN,
+    MPGNN,
+    Network,
+    activation_of,
+    filter_of,
+    scaled_features,
+    split,
+)
 from mfgnn.model.neuron import Model, Neuron, Params, template_for
 from mfgnn.model.vector_losses import VectorLoss, limits_of, lines_of_predictions
 
@@ -162,7 +170,8 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
     check_problem(problem)
     form = choose("form", form, FORMS)
     model, data = problem.model, problem.data
-    feature_norm, largest_graph = _feature_norm(data), int(data.example_sizes.max())
+    feature_norm = _feature_norm(data, _feature_scaling(model))
+    largest_graph = int(data.example_sizes.max())
     degrees, is_node_task = _degree_range(data), isinstance(data, NodeDataset)
     filter_norm, from_sample = None, []
     output_limit: Callable[[int], float] = model.output_limit
@@ -226,8 +235,13 @@ def fitted_features(problem: Problem) -> tuple[str, ...]:
     schema = problem.schema
     # A built-in network ignores a column that is zero, but a box prior's M counts the columns.
     counts_columns = problem.prior.walls is not None or not _has_built_in_neuron(problem.model)
-    fitted = schema.scaling, schema.max_degree is not None, schema.node_labels and counts_columns
+    is_scaled = schema.scaling or _feature_scaling(problem.model)
+    fitted = is_scaled, schema.max_degree is not None, schema.node_labels and counts_columns
     return tuple(name for name, is_fitted in zip(FITTED_FEATURES, fitted, strict=True) if is_fitted)
+
+
+def _feature_scaling(model: Model) -> tuple[tuple[float, float], ...]:
+    return model.feature_scaling if isinstance(model, Network) else ()
 
 
 def _cached_per_dataset(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -244,8 +258,8 @@ def _cached_per_dataset(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_cached_per_dataset
-def _feature_norm(data: Dataset) -> float:
-    features = data.graphs.nodes.astype(np.float64)
+def _feature_norm(data: Dataset, scaling: tuple[tuple[float, float], ...]) -> float:
+    features = scaled_features(scaling, data.graphs.nodes.astype(np.float64))
     return math.sqrt((features * features).sum(axis=1).max())
 
 
@@ -296,7 +310,7 @@ def _output_limit_in_box(
     """`Network.output_limit` between the walls, through the limit on |u·z| in `constants`."""
     data, shape = problem.data, template_for(model, problem.schema).shape
     size = data.num_features + model.degree_bins
-    feature_norm = math.hypot(_feature_norm(data), bool(model.degree_bins))
+    feature_norm = math.hypot(_feature_norm(data, model.feature_scaling), bool(model.degree_bins))
     farther = np.maximum(*np.abs(np.asarray(problem.prior.walls, float)))
     hidden, raw = split(np.broadcast_to(farther, shape), problem.num_outputs)
     norms = [row_sum**hop * feature_norm for hop in model.hops]

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from jaxtyping import Array, Float
 from mfgnn.arguments import LARGEST, as_float, choose, count, positive
 from mfgnn.arrays import namespace
 from mfgnn.errors import InputError
+from mfgnn.graphs.base import Dataset
 from mfgnn.model.activations import (
     ACTIVATIONS,
     Activation,
@@ -51,6 +52,7 @@ class Network(abc.ABC):
     input_scale: float = 1.0
     output_scale: float = 1.0
     degree_bins: int = 0
+    feature_scaling: tuple[tuple[float, float], ...] = ()
 
     def __post_init__(self) -> None:
         assign = functools.partial(object.__setattr__, self)
@@ -71,6 +73,33 @@ class Network(abc.ABC):
         assign("degree_bins", count("degree_bins", self.degree_bins, least=0))
         if self.degree_bins > MAX_DEGREE_BINS:
             raise InputError(f"degree_bins can be at most {MAX_DEGREE_BINS:,}.")
+        assign("feature_scaling", _checked_scaling(self.feature_scaling))
+
+    def standardised(self, data: Dataset) -> Self:
+        """Fits ``feature_scaling`` to a training set.
+
+        Each real-valued column gets the mean 0 and the variance 1 over the nodes. Columns of zeros
+        and ones, constant columns and sparse features stay as they are.
+
+        Args:
+            data: The training examples. Of a node task, all nodes of the graph count.
+
+        Returns:
+            A copy of the network, which scales the features of any data in the same way.
+
+        Examples:
+            >>> data = mf.ContextualSBM(100, num_features=2).generate(jax.random.key(0))
+            >>> model = mf.GCN(hops=(0,)).standardised(data)
+            >>> model.node_embeddings(data.graphs).std(axis=0).round(6)
+            array([1., 1.])
+        """
+        features, scaling = data.graphs.nodes, []
+        for index in range(0 if scipy.sparse.issparse(features) else len(data.schema.attributes)):
+            column = features[:, index].astype(float)
+            is_kept = np.ptp(column) == 0 or np.all((column == 0) | (column == 1))
+            scaling.append((0.0, 1.0) if is_kept else (column.mean(), column.std()))
+        changes: Any = {"feature_scaling": () if set(scaling) <= {(0, 1)} else scaling}
+        return dataclasses.replace(self, **changes)
 
     @abc.abstractmethod
     def dimension(self, num_features: int) -> int:
@@ -91,7 +120,9 @@ class Network(abc.ABC):
     def _blocks(self, features: Any, filtered: list[Any]) -> list[Any]:
         """The columns of z that come from the features, given Gᵏ·messages for each hop k."""
 
-    def _with_degree_bins(self, features: Any, receivers: Any) -> Any:
+    def _own_features(self, features: Any, receivers: Any) -> Any:
+        """F: the features after their scaling, and the degree bins."""
+        features = scaled_features(self.feature_scaling, features)
         if not self.degree_bins:
             return features
         numpy, size = namespace(features), features.shape[0]
@@ -172,7 +203,7 @@ class Network(abc.ABC):
         Returns:
             Φ(w, X) for each graph or node, with a last axis of outputs if there are several.
         """
-        features = self._with_degree_bins(jnp.asarray(graphs.nodes), graphs.receivers)
+        features = self._own_features(jnp.asarray(graphs.nodes), graphs.receivers)
         multiply = functools.partial(propagate, filter_of(self), graphs)
         filtered = _powers(multiply, self._messages(features), self.hops)
         embedded = self._assemble(features, [filtered[hop] for hop in self.hops])
@@ -217,6 +248,8 @@ class GCN(Network):
         output_scale: γ.
         degree_bins: The number of one-hot columns for a node's degree that F gains. They stand for
             the degrees 0, 1, …, and the last also for all larger ones.
+        feature_scaling: A centre and a divisor for each of the first columns of F, which become
+            (F − centre)/divisor. `standardised` fits them.
 
     Examples:
         >>> model = mf.GCN(filter="rw", readout="sum")
@@ -262,6 +295,7 @@ class MPGNN(Network):
         input_scale: s.
         output_scale: γ, as in `GCN`.
         degree_bins: One-hot columns for a node's degree, as in `GCN`.
+        feature_scaling: As in `GCN`.
 
     References:
         Aminian, He, Reinert, Szpruch and Cohen, "Generalization error of graph neural networks in
@@ -296,7 +330,7 @@ class NodeEmbeddings:
         features = (
             graphs.nodes.astype(float) if self._is_sparse else np.asarray(graphs.nodes, float)
         )
-        self._features = model._with_degree_bins(features, graphs.receivers)
+        self._features = model._own_features(features, graphs.receivers)
         before = [0, *(hop - 1 for hop in model.hops if hop and not self._is_sparse)]
         self._filtered = _powers(self._filter.__matmul__, model._messages(self._features), before)
 
@@ -339,6 +373,21 @@ def _powers(multiply: Callable[[Any], Any], values: Any, hops: Sequence[int]) ->
         if hop in hops:
             found[hop] = values
     return found
+
+
+def scaled_features(scaling: tuple[tuple[float, float], ...], features: Any) -> Any:
+    """The features under a network's ``feature_scaling``, in NumPy or JAX."""
+    if not scaling:
+        return features
+    if scipy.sparse.issparse(features):
+        raise InputError("feature_scaling would make sparse features dense. Leave it out.")
+    if (others := features.shape[1] - len(scaling)) < 0:
+        raise InputError(
+            f"feature_scaling has {len(scaling)} entries, but the nodes have {features.shape[1]} "
+            "feature columns."
+        )
+    centre, divisor = np.transpose(scaling + ((0, 1),) * others).astype(features.dtype)
+    return (features - centre) / divisor
 
 
 def filter_of(model: Network) -> Filter:
@@ -407,6 +456,19 @@ def with_output_weights(model: Network, hidden: Any, weights: Any) -> tuple[Any,
 
 def _bounded(raw: Any, bound: float | None, numpy: Any) -> Any:
     return raw if bound is None else bound * numpy.tanh(raw / bound)
+
+
+def _checked_scaling(scaling: Any) -> tuple[tuple[float, float], ...]:
+    try:
+        pairs = tuple((float(centre), float(divisor)) for centre, divisor in scaling)
+    except (TypeError, ValueError):
+        pairs = ((math.nan, math.nan),)
+    if not all(abs(centre) <= LARGEST and 0 < divisor <= LARGEST for centre, divisor in pairs):
+        raise InputError(
+            "feature_scaling must list a finite centre and a positive divisor for each column, "
+            f"not {scaling!r:.80}."
+        )
+    return pairs
 
 
 def _checked_hops(hops: Any) -> tuple[int, ...]:

@@ -1,15 +1,16 @@
-"""Searches the hops, filter, readout, degree bins and input scale of a network, in the lazy limit.
+"""Searches the structure and the scales of a network, in the lazy limit.
 
-Every structure is fitted at one input scale. The best few then have that scale doubled or halved
-for as long as it helps, and the best of all are fitted again with more neurons. A fit is only as
-stiff as the particle solver can resolve. With several outputs, all but the last fits are by least
-squares.
+Every structure is fitted at one input scale, with its attributes standardised. The best is then
+varied in one option at a time, and the best few have their input scale doubled or halved for as
+long as it helps. The best of all are fitted again with more neurons. A fit is only as stiff as the
+particle solver can resolve. With several outputs, all but the last fits are by least squares.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,8 +35,10 @@ STRUCTURES = {
 }
 NODE_STRUCTURES = {
     "filter": ("sym", "rw"),
-    "hops": ((0,), (1,), (2,), (3,), (0, 1), (0, 1, 2)),
+    "hops": ((0,), (1,), (2,), (0, 1), (0, 1, 2)),
 }
+# If a single hop of 2 or more is best, it is doubled for as long as that helps, up to this.
+_MAX_HOP = 16
 # The rms norm of the node embeddings: the first to try, and the most doublings or halvings of it.
 _FIRST_NORM, _MAX_DOUBLINGS = 2.0, 4
 _NUM_RESCALED, _NUM_FINALISTS = 3, 2
@@ -44,8 +47,9 @@ _MAX_DEGREE_BINS = 32
 # By default a full solve pools as many particles as this many multiplications can evaluate, within
 # these limits.
 _MAX_WORK, _MIN_POINTS, _MAX_POINTS = 2**38, 2**14, 2**17
-# The solver's error is up to this many times the estimate from the lazy limit.
-_NOISE_MARGIN = 2.0
+# The solver's error is up to this many times the estimate from the lazy limit, which is closer for
+# several outputs.
+_NOISE_MARGIN, _NOISE_MARGIN_OF_SEVERAL = 2.0, 1.4
 
 
 class Screened(NamedTuple):
@@ -97,9 +101,12 @@ class Screening:
     def run(self, bar: Progress) -> list[Screened]:
         """All candidates. The finalists come first, and each part is ordered by its risk."""
         found: dict[Network, Screened] = {}
+        finalists: list[Network] = []
 
         def screen(model: Network, *, is_finalist: bool = False) -> float:
-            found[model] = self._screen(model, is_finalist)
+            if model not in (finalists if is_finalist else found):
+                found[model] = self._screen(model, is_finalist)
+                finalists.extend([model] * is_finalist)
             bar.update(len(found), detail=f"leave-one-out risk {risk(ranked()[0]):.4g}")
             return risk(model)
 
@@ -109,26 +116,40 @@ class Screening:
         def ranked() -> list[Network]:
             return sorted(found, key=risk)
 
-        for changes in self._structures():
-            screen(self._scaled(self.template, **changes))
-        if "degree_bins" not in self.fixed and not (best := ranked()[0]).degree_bins:
-            screen(self._scaled(best, degree_bins=self._degree_bins))
-        for model in [] if "input_scale" in self.fixed else ranked()[:_NUM_RESCALED]:
-            for factor in (2, 1 / 2):
+        def rescale(model: Network, *, is_finalist: bool = False) -> None:
+            for factor in () if "input_scale" in self.fixed else (2, 1 / 2):
                 best = model
                 for _ in range(_MAX_DOUBLINGS):
-                    scaled = dataclasses.replace(
-                        best, input_scale=rounded(factor * best.input_scale)
-                    )
-                    if not screen(scaled) < risk(best):
+                    scale = rounded(factor * best.input_scale)
+                    scaled = dataclasses.replace(best, input_scale=scale)
+                    if not screen(scaled, is_finalist=is_finalist) < risk(best):
                         break
                     best = scaled
                 if best is not model:
-                    break
-        finalists, others = ranked()[:_NUM_FINALISTS], ranked()[_NUM_FINALISTS:]
-        for model in finalists:
+                    return
+
+        for changes in self._structures():
+            screen(self._scaled(self.template, **changes))
+        if "feature_scaling" not in self.fixed and self.template.feature_scaling:
+            screen(self._scaled(ranked()[0], feature_scaling=()))
+        while "hops" not in self.fixed and (deeper := self._deeper(ranked()[0])) not in found:
+            screen(deeper)
+        if "degree_bins" not in self.fixed and not (best := ranked()[0]).degree_bins:
+            screen(self._scaled(best, degree_bins=self._degree_bins))
+        for model in ranked()[:_NUM_RESCALED]:
+            rescale(model)
+        for model in ranked()[:_NUM_FINALISTS]:
             screen(model, is_finalist=True)
-        return [found[model] for model in (*sorted(finalists, key=risk), *others)]
+        # Least squares does not see the noise, which depends on the input scale.
+        if self.num_outputs > 1 and found[best := min(finalists, key=risk)].is_limited:
+            rescale(best, is_finalist=True)
+        return [found[model] for model in sorted(ranked(), key=lambda x: x not in finalists)]
+
+    def _deeper(self, model: Network) -> Network:
+        """The network with its only hop doubled, or itself."""
+        first, *others = model.hops
+        is_extended = not others and 2 <= first < _MAX_HOP
+        return self._scaled(model, hops=(2 * first,)) if is_extended else model
 
     def _structures(self) -> list[dict[str, Any]]:
         # Graphs without features of their own have little but their degrees.
@@ -154,7 +175,7 @@ class Screening:
         if "intercept" not in self.fixed:
             scales["intercept"] = self._intercept(model)
         if "input_scale" not in self.fixed:
-            factors = self._unscaled(model.filter, model.hops, model.degree_bins)
+            factors = self._unscaled(model)
             squares = factors.pooling.sum(axis=0) @ np.square(factors.types, dtype=float).sum(1)
             scales["input_scale"] = rounded(
                 _FIRST_NORM / (np.sqrt(squares / self.data.example_sizes.sum()) or 1)
@@ -175,7 +196,7 @@ class Screening:
         return lazy_output_scale(factors, self.prior, candidate.best, self.seed)
 
     def _factors(self, model: Network) -> Factors:
-        factors = self._unscaled(model.filter, model.hops, model.degree_bins)
+        factors = self._unscaled(model)
         pooling = factors.pooling
         if model.readout == "mean":
             pooling = pooling / self.data.example_sizes[:, None]
@@ -192,7 +213,8 @@ class Screening:
         )
         storable = default_max_points(self.num_examples, dimension)
         max_points = self.max_points or min(int(size), storable)
-        max_noise = self.tolerance * math.sqrt(max_points) / (STANDARD_ERRORS * _NOISE_MARGIN)
+        margin = _NOISE_MARGIN if self.num_outputs == 1 else _NOISE_MARGIN_OF_SEVERAL
+        max_noise = self.tolerance * math.sqrt(max_points) / (STANDARD_ERRORS * margin)
         if self.stiffness is not None:
             return Screened(model, (fit_at(self.stiffness),), max_points, is_limited=False)
         screened = Screened(
@@ -200,17 +222,15 @@ class Screening:
         )
         return screened._replace(is_limited=bool(screened.best.noise >= max_noise))
 
+    def _unscaled(self, model: Network) -> Factors:
+        """The factors with the sum readout and an input scale of 1."""
+        return self._factors_of(
+            dataclasses.replace(model, readout="sum", input_scale=1, intercept=0)
+        )
+
     @functools.cached_property
-    def _unscaled(self) -> Any:
-        """The factors of a filter, hops and degree bins, with the sum readout and scales of 1."""
-
-        @functools.cache
-        def factors(graph_filter: Any, hops: tuple[int, ...], bins: int) -> Factors:
-            changes: Any = {"filter": graph_filter, "hops": hops, "degree_bins": bins}
-            model = dataclasses.replace(self.template, readout="sum", input_scale=1, **changes)
-            return host_factors(model, self.data)
-
-        return factors
+    def _factors_of(self) -> Callable[[Network], Factors]:
+        return functools.cache(functools.partial(host_factors, data=self.data))
 
 
 def rounded(value: Any) -> float:

@@ -58,7 +58,7 @@ class Selection:
     """The result of `select_model`.
 
     Attributes:
-        problem: The training graphs with the chosen model and α.
+        problem: The training examples with the chosen model and α.
         solution: Its Gibbs measure, with the solver's error and status.
         response: The linear response of that measure, with its leave-one-out risk and accuracy.
             Having been minimised over the candidates, the risk is a little optimistic.
@@ -104,10 +104,11 @@ def select_model(
 ) -> Selection:
     """Chooses a network and α by the leave-one-out risk on a training set, and fits them.
 
-    The risk comes from the linear response, so no graph is held out and nothing is refitted.
+    The risk comes from the linear response, so no example is held out and nothing is refitted.
 
-    1. About twenty choices of hops, filter, readout, degree bins and input scale are screened in
-       the lazy limit, each along a path of the stiffness α·γ² as far as the solver can follow.
+    1. About twenty choices of hops, filter, readout, degree bins, input scale and standardised
+       attributes are screened in the lazy limit, each along a path of the stiffness α·γ² as far as
+       the solver can follow.
     2. The best is solved in full by particles, at a large γ where the neurons stay near the prior.
     3. If that fails, it is solved at a smaller α. Otherwise, on small data, a smaller γ is tried,
        at which the neurons begin to learn features.
@@ -152,6 +153,8 @@ def select_model(
     template, alpha = _template(network, fixed), optional(positive)("alpha", alpha)
     scale = template.output_scale if "output_scale" in fixed else None
     template = dataclasses.replace(template, output_scale=1.0)
+    if "feature_scaling" not in fixed:
+        template = template.standardised(data)
     default_loss = "squared" if data.classes is None else "logistic"
     base = Problem(data, template, 1.0, prior=prior, loss=loss or default_loss)
     check_convex(base)
@@ -311,7 +314,9 @@ def candidates_of(selection: Selection) -> tuple[tuple[Candidate, ...], tuple[Sc
 def _table(
     problem: Problem, candidates: tuple[Candidate, ...], response: LinearResponse, is_limited: bool
 ) -> Table:
-    header = ["filter", "hops", "readout", "degrees", "scale", "α·γ²", "γ", "parameters", "risk"]
+    is_standardised = any(each.model.feature_scaling for each in candidates)
+    header = ["filter", "hops", "readout", "degrees", "scale", *["z-scores"] * is_standardised]
+    header += ["α·γ²", "γ", "parameters", "risk"]
     has_classes = problem.schema.classes is not None
     rows = [
         [
@@ -320,6 +325,7 @@ def _table(
             model.readout,
             model.degree_bins,
             model.input_scale,
+            *["yes" if model.feature_scaling else "no"] * is_standardised,
             rounded(alpha * model.output_scale**2),
             "∞" if method in ("lazy limit", "least squares") else model.output_scale,
             round(num_parameters),
@@ -332,7 +338,8 @@ def _table(
     notes = [
         "The first row was chosen: the least risk among the models that were solved in full.",
         f"risk{' and accuracy' * has_classes}: leave-one-out estimates on the training set.",
-        "degrees: one-hot columns for the degree. scale: the input scale.",
+        "degrees: one-hot columns for the degree. scale: the input scale."
+        + " z-scores: whether the attributes are standardised." * is_standardised,
         "α·γ²: how closely the data are fitted. γ: the output scale; the smaller, the further the "
         "neurons move. parameters: their effective number.",
         *filter(None, [response.warning]),
@@ -359,10 +366,13 @@ def _flags(problem: Problem) -> str | None:
     names = kind, model.filter, model.activation, loss_name(problem.loss)
     if not all(isinstance(name, str) for name in names) or np.ndim(scale):
         return None
+    if model.feature_scaling and model != model.standardised(problem.data):
+        return None
     always = {
         "filter": model.filter,
         "hops": " ".join(map(str, model.hops)),
         **({"bias": ""} if model.bias else {}),
+        **({"standardise": ""} if model.feature_scaling else {}),
         **{x: getattr(model, x) for x in ("readout", "intercept", "input_scale", "output_scale")},
         "output_bound": model.output_bound or "none",
         "alpha": problem.alpha,

@@ -27,6 +27,7 @@ _MODEL = (
         "hops?": [int],
         "bias?": bool,
         "degree_bins?": int,
+        "feature_scaling?": [[_NUMBER, _NUMBER]],
     },
     {"name": str, "description": str},
 )
