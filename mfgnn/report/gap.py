@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -43,6 +44,8 @@ _DESCRIPTIONS = {
     "Rademacher": "the bound of order √(α/n) of Aminian et al. (2024)",
 }
 _Z_95 = 1.96
+# The characters that fit above a panel whose rows have the longest names.
+_TITLE_WIDTH = 66
 
 
 def measure_gap(
@@ -120,8 +123,8 @@ def sampling_notes(split: Split) -> list[str]:
         return []
     return [
         "The split of the files need not be a random sample. If it is not, its held-out gap "
-        "includes the shift between its parts, which no other row covers. --train-fraction draws "
-        "a random split."
+        "includes the shift between its parts, and the bounds do not apply to it. "
+        "--train-fraction draws a random split."
     ]
 
 
@@ -240,7 +243,7 @@ class GapReport:
     def tables(self) -> list[Table]:
         """Risk and accuracy on the one split, and then the gap."""
         rows = score_rows(self.train, self.test)
-        notes = [self.split.note(), *accuracy_notes(self.train)]
+        notes = [*accuracy_notes(self.train), self.split.note()]
         return [
             Table(self._title(), ("one sample", "train", "test"), rows, notes),
             self.gap_table(),
@@ -276,6 +279,8 @@ class GapReport:
             title += (
                 f"\ntest accuracy {self.test.accuracy:.1%}, majority class {self.test.majority:.1%}"
             )
+        else:
+            title += f"\ntest rms error {self.test.rmse:.3g}"
         figure.suptitle(plain(title), fontsize=11)
 
         # Held-out intervals include negative values, and the bounds span several decades.
@@ -357,7 +362,7 @@ class GapReport:
         ax.set_xlim(left, right)
         # The first sentence names the population, and the table gives the caveats.
         population = self.bounds[0].population.partition(". ")[0]
-        _label_rows(ax, f"Bounds. Population: {population}", names)
+        _label_rows(ax, textwrap.fill(f"Bounds. Population: {population}", _TITLE_WIDTH), names)
 
 
 def _label_rows(ax: Axes, title: str, names: Sequence[str]) -> None:

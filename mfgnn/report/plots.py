@@ -133,14 +133,14 @@ def draw_margins(
         ax.hist(
             margins, bins, density=True, histtype="stepfilled", color=color, alpha=0.5, label=name
         )
-    ax.axvline(0, color=GREY, linewidth=0.8)
+    ax.axvline(0, ymax=0.87, color=GREY, linewidth=0.8)
     label = "margin y·f (positive if correct)"
     if problem.schema.classes is None:
         label = "residual f − y" + ", all targets" * (problem.num_outputs > 1)
     elif problem.num_outputs > 1:
         label = "margin over the best other class\n(positive if correct)"
     ax.set(xlabel=label, ylabel="density")
-    # The margin keeps the legend clear of the tallest bar.
+    # The margin keeps the legend clear of the tallest bar, and of the line.
     ax.margins(y=0.18)
     ax.legend(frameon=False, loc="upper right", ncols=3, columnspacing=1, handlelength=1.2)
     return ax

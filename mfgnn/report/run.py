@@ -47,7 +47,7 @@ def evaluate_run(problem: Problem, run: Run, split: Split) -> "RunReport":
         replicas = np.asarray(problem.predict(run.averaged, data))
         return [mean_loss(problem, predictions, labels) for predictions in replicas]
 
-    # A cloud caches its predictions, so the held-out gap below does not compute them again.
+    # A cloud caches its predictions, so the held-out gap does not compute them again.
     return RunReport(
         problem=problem,
         run=run,
@@ -151,7 +151,8 @@ class RunReport:
         titles = {history: "Risk", cloud: "Final particles", margins: "Time-averaged model"}
         for ax, title in titles.items():
             ax.set_title(title, fontsize=10, y=1)
-        heading: Any = figure.suptitle(plain(run_title(self.problem, self.run, self.train)))
+        title = plain(run_title(self.problem, self.run, self.train))
+        heading: Any = figure.suptitle(title, wrap=True)
         # For the ligature in "filter", matplotlib 3.11 would embed the font a second time.
         if hasattr(heading, "set_fontfeatures"):
             heading.set_fontfeatures(["-liga"])

@@ -107,7 +107,13 @@ def choose_split(
 
 def split_with_test_data(data: Dataset, test: Dataset) -> Split:
     """Trains on all of one data set, and tests on another."""
+    if test.example_name != data.example_name:
+        raise InputError(
+            f"The examples of {data.name} are {data.example_name}s, but those of --test are "
+            f"{test.example_name}s. Give a test set of the same kind."
+        )
     description = f"trained on all of {data.name}, tested on the files of --test"
+    description += ", which have no labels" * (not test.is_labelled.any())
     return Split(
         data, "test files", description, {"train": _labelled_indices(data)}, test_data=test
     )

@@ -16,7 +16,7 @@ from mfgnn.report.tables import one_line
 # A confusion matrix of more classes needs a panel of the figure's full height.
 _MAX_CLASSES_IN_SMALL_PANEL = 8
 _MAX_TARGETS, _MAX_POINTS = 6, 4096
-_MAX_NAME_LENGTH = 20
+_MAX_NAME_LENGTH = 24
 
 
 def figure_with_task_panels(
@@ -106,7 +106,7 @@ def draw_predictions(ax: Axes, parts: Mapping[str, Scores], target: int = 0) -> 
     targets = next(iter(parts.values())).schema.targets
     title = _short(targets[target]) if targets else "Predicted against true"
     if len(targets) > _MAX_TARGETS:
-        title += f" (target {target + 1} of {len(targets):,})"
+        title += f" ({target + 1} of {len(targets):,})"
     ax.set_title(title, fontsize=10)
     ax.set(xlabel="true value", ylabel="predicted value")
     if drawn:
@@ -114,6 +114,8 @@ def draw_predictions(ax: Axes, parts: Mapping[str, Scores], target: int = 0) -> 
         ends = [np.nanmin(np.concatenate(drawn)), np.nanmax(np.concatenate(drawn))]
         ax.plot(ends, ends, color=GREY, linewidth=0.8)
         ax.legend(loc="upper left", fontsize=9, handletextpad=0.1, edgecolor="none")
+    else:
+        ax.text(0.5, 0.5, "no labels", color=GREY, ha="center", transform=ax.transAxes)
 
 
 def _task_panels(parts: Mapping[str, Scores]) -> list[Callable[[Axes], None]]:

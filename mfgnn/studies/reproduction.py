@@ -87,7 +87,7 @@ def load_proteins(source: str | os.PathLike[str]) -> GraphDataset:
     """PROTEINS from a path or a name. Any other data set is refused."""
     data = load(source)
     size = len(data), data.num_nodes, data.num_edges, data.num_features
-    if size != _PROTEINS_SIZE:
+    if not isinstance(data, GraphDataset) or size != _PROTEINS_SIZE:
         template = "{:,} graphs, {:,} nodes, {:,} edges and {} features"
         raise InputError(
             f"{source} is not PROTEINS: it has {template.format(*size)}, not "

@@ -62,6 +62,9 @@ def test_the_table_and_the_figure_mark_the_same_bounds(problem, bound):
     assert any("must be below 0.193" in note for note in learnt.gap_table().notes)
     assert any("uses 1 fit that did not converge" in note for note in gap.notes)
 
+    assert f"Population of the bounds: {bound.population}." in gap.notes
+    assert report.summary()["bounds"]["new"]["population"] == bound.population
+
     figure = report.figure()
     top, bottom = figure.axes
     assert top.get_shared_x_axes().joined(top, bottom)

@@ -7,6 +7,7 @@ import mfgnn as mf
 from mfgnn.gibbs.diagnostics import Distance
 from mfgnn.report.plots import draw_margins, plot_distance
 from mfgnn.report.style import new_figure, render_figure
+from tests.report.examples import nodes, problem_of
 
 
 def test_a_distance_that_was_never_resolved_can_be_drawn():
@@ -30,3 +31,19 @@ def test_the_area_right_of_a_zero_margin_is_the_accuracy(small):
     ax = draw_margins(new_figure()[1], mf.Problem(small, mf.GCN(), 1.0), pairs)
     x, y = ax.patches[0].get_xy().T
     assert np.trapezoid(y, np.maximum(x, 0)) == pytest.approx(3 / 5)
+
+
+def test_with_several_classes_the_area_right_of_zero_is_the_accuracy_too():
+    data = nodes(["a", "b", "c", "c", None])
+    predictions = np.array([[-1, -2, -3], [5, 4, 0], [0, 1, 3], [1, 1, 2], [9, 0, 0]])
+    ax = draw_margins(new_figure()[1], problem_of(data), {"test": (predictions, data.labels)})
+    x, y = ax.patches[0].get_xy().T
+    assert np.trapezoid(y, np.maximum(x, 0)) == pytest.approx(3 / 4)
+
+
+def test_several_output_weights_are_projected_on_the_direction_that_covaries():
+    # The second output weight follows u. The others have a larger spread.
+    params = np.array([[-1, 9, -2, 5], [-1, -9, -2, -5], [1, 9, 2, -5], [1, -9, 2, 5]], "float32")
+    cloud = problem_of(nodes(["a", "b", "c"])).cloud(params)
+    ax = mf.plot_cloud(cloud, ax=new_figure()[1])
+    np.testing.assert_allclose(ax.collections[0].get_offsets(), params[:, [0, 2]])
