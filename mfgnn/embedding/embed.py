@@ -84,6 +84,11 @@ def from_factors(factors: Factors) -> Embedding:
     return FeatureMap(types, as_pooling(factors.pooling), factors.model)
 
 
+def with_types(factors: Factors, types: jax.Array) -> Embedding:
+    """The kernel with the P of factors on the device, and another Z. It can be traced."""
+    return FeatureMap(types.T, factors.pooling, factors.model)
+
+
 def encode_embedding(embedding: Embedding) -> dict[str, np.ndarray]:
     """A kernel's examples as arrays for a file: Z and a sparse P, or padded jraph batches."""
     if (factors := embedding.factors()) is not None:

@@ -14,9 +14,8 @@ import numpy as np
 
 from mfgnn.arrays import matmul, namespace
 from mfgnn.embedding.base import Embedding
-from mfgnn.embedding.embed import from_factors
+from mfgnn.embedding.embed import from_factors, with_types
 from mfgnn.embedding.factors import Factors
-from mfgnn.embedding.feature_map import FeatureMap
 from mfgnn.gibbs.density import Density, MarginalDensity
 from mfgnn.model.priors import Gaussian, Prior, num_coordinates
 
@@ -60,9 +59,9 @@ def reduced_dimension(prior: Prior, num_types: int, dimension: int) -> int:
 
 def project(factors: Factors, basis: Any) -> Embedding:
     """The kernel on which the points (x, ξ) predict, from factors on the device."""
-    inside = matmul(basis, factors.types.T)
-    outside = jnp.linalg.norm(factors.types.T - matmul(basis.T, inside), axis=0, keepdims=True)
-    return FeatureMap(jnp.vstack([inside, outside]), factors.pooling, factors.model)
+    inside = matmul(factors.types, basis.T)
+    outside = jnp.linalg.norm(factors.types - matmul(inside, basis), axis=1, keepdims=True)
+    return with_types(factors, jnp.hstack([inside, outside]))
 
 
 def complete(points: Any, basis: Any) -> Any:
