@@ -91,7 +91,7 @@ def draw_roc(ax: Axes, parts: Mapping[str, Scores]) -> None:
 
 def draw_predictions(ax: Axes, parts: Mapping[str, Scores], target: int = 0) -> None:
     """The predictions of one real target against its known values."""
-    drawn = []
+    drawn: list[np.ndarray] = []
     for (name, scores), color in zip(parts.items(), COLORS, strict=False):
         true, predicted = (
             each.reshape(len(each), -1)[:, target] for each in (scores.labels, scores.predictions)

@@ -47,7 +47,7 @@ def evaluate(select: Select, split: Split, *, progress: bool) -> "FitReport":
     if split.folds:
         return _cross_validate(select, split, progress)
     selection, predictions = _fit_and_predict(select, split)
-    scores = {
+    scores: dict[str, Any] = {
         part: _held_out_scores(selection, predictions[indices], split.data[indices])
         for part in ("valid", "test")
         if (indices := split.labelled(part)).size
