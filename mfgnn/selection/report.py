@@ -223,7 +223,7 @@ class FitReport:
         ax.plot(chosen.alpha * chosen.model.output_scale**2, chosen.risk, "*", **style)
         ax.set(xlabel="α·γ² (how closely the data are fitted)", ylabel="leave-one-out risk")
         ax.set_title(f"Best candidates ({screened[0].method})", fontsize=10)
-        ax.legend(frameon=False, fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.18))
+        ax.legend(frameon=False, fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.22))
 
     def _on_training_set(self, predictions: np.ndarray) -> Scores:
         return score(self.selection.problem, predictions, self.selection.problem.data.labels)
