@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 
 import mfgnn as mf
 
@@ -18,7 +19,7 @@ ACTIVATIONS = {
 def filter_matrix(name, adjacency):
     looped = adjacency + np.eye(len(adjacency))
     degree, plain = looped.sum(axis=1), adjacency.sum(axis=1)
-    root = np.where(plain > 0, np.maximum(plain, 1) ** -0.5, 0)
+    root = np.where(plain > 0, np.where(plain > 0, plain, 1) ** -0.5, 0)
     return {
         "sym": looped / np.sqrt(np.outer(degree, degree)),
         "rw": looped / degree[:, None],
@@ -40,15 +41,23 @@ def node_embeddings(model, adjacency, features):
     return model.input_scale * np.hstack([*blocks, np.ones((len(features), int(model.bias)))])
 
 
-def outputs(model, data, params):
-    """Φ as graphs × outputs × particles. The columns after u are the output weights."""
+def factors(model, data):
+    """Z for every node, and the matrix that pools or selects them."""
     graphs = data.graphs
     adjacency = np.zeros((data.num_nodes, data.num_nodes))
-    adjacency[graphs.receivers, graphs.senders] = 1
-    nodes = node_embeddings(model, adjacency, graphs.nodes.astype(float))
-    pooling = scipy.linalg.block_diag(
+    adjacency[graphs.receivers, graphs.senders] = (graphs.edges or {}).get("weights", 1)
+    features = scipy.sparse.csr_array(graphs.nodes).toarray().astype(float)
+    nodes = node_embeddings(model, adjacency, features)
+    if isinstance(data, mf.NodeDataset):
+        return nodes, np.eye(data.num_nodes)[data.indices]
+    return nodes, scipy.linalg.block_diag(
         *(np.ones(size) / (size if model.readout == "mean" else 1) for size in graphs.n_node)
     )
+
+
+def outputs(model, data, params):
+    """Φ as examples × outputs × particles. The columns after u are the output weights."""
+    nodes, pooling = factors(model, data)
     hidden, raw = jnp.split(params, [nodes.shape[1]], axis=1)
     bound = model.output_bound
     weights = raw if bound is None else bound * jnp.tanh(raw / bound)

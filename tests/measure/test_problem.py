@@ -93,8 +93,8 @@ def test_alpha_must_be_positive_and_finite(small, alpha):
 
 
 def test_bad_problems_are_refused(problem, cloud, small):
-    with pytest.raises(ValueError, match=r"two classes, but the data has 3.*one_vs_rest"):
-        mf.Problem(small.with_labels(np.arange(12) % 3), mf.GCN(), 1.0)
+    with pytest.raises(ValueError, match=r"numbers or two classes.*softmax.*one_vs_rest"):
+        mf.Problem(small.with_labels(list("abc" * 4)), mf.GCN(), 1.0, loss="squared")
     with pytest.raises(ValueError, match="feature columns differ"):
         problem.risk(cloud, mf.ErdosRenyi(4, 0.5, num_features=2).sample(jax.random.key(0), 4))
     with pytest.raises(ValueError, match="The measure is over GCN"):

@@ -44,7 +44,7 @@ def test_the_lazy_limit_gives_the_leave_one_out_predictions_of_refits(is_regress
     model = mf.GCN(hops=(0, 1), bias=True, intercept=1.0, output_bound=None)
     factors, prior = host_factors(model, data), mf.Gaussian()
     loss = mf.Squared() if is_regression else mf.Logistic()
-    fit = LazyLimit(factors, prior, loss, data.labels, 256, 0).fit(stiffness)
+    fit = LazyLimit(factors, prior, loss, data.labels, 1, 256, 0).fit(stiffness)
 
     # A graph's weight is spread over the others.
     scale, options = stiffness / 59, {"fit_intercept": False}
@@ -58,7 +58,7 @@ def test_the_lazy_limit_gives_the_leave_one_out_predictions_of_refits(is_regress
 
 def test_the_predicted_noise_is_that_between_independent_draws():
     data, model = TRAIN[0], mf.GCN(bias=True, intercept=6.0, output_bound=None, **FIXED)
-    parts = host_factors(model, data), mf.Gaussian(), mf.Squared(), data.labels
+    parts = host_factors(model, data), mf.Gaussian(), mf.Squared(), data.labels, 1
     fits = [LazyLimit(*parts, 512, seed).fit(10.0) for seed in range(24)]
     # For this loss, the dual variables are affine in the fitted values.
     unit = np.abs(mf.Squared().curvature(0.0, 1.0)) * 10.0 / len(data)
@@ -178,7 +178,7 @@ def test_what_is_given_is_kept(given):
         (TRAIN[0], {"network": mf.GCN()}, "class GCN"),
         (TRAIN[0], {"prior": mf.Uniform(0, 1)}, "centred"),
         (TRAIN[0], {"loss": lambda f, y: jax.numpy.tanh(-f * y)}, "convex"),
-        (TRAIN[0].with_labels(TRAIN[1]), {}, "two classes"),
+        (TRAIN[0].with_labels(TRAIN[1], regression=True), {"loss": "softmax"}, "needs classes"),
     ],
 )
 def test_bad_input_is_refused(data, options, cause):
