@@ -63,7 +63,8 @@ class Split:
 
     def note(self) -> str:
         """The line below a table of scores."""
-        unlabelled = int(np.sum(~self.data.is_labelled))
+        sets = [each for each in (self.data, self.test_data) if each is not None]
+        unlabelled = sum(int(np.sum(~each.is_labelled)) for each in sets)
         left_out = f" Without a label, and so not counted: {_number_of(self.data, unlabelled)}."
         return f"Split: {self.description}.{left_out if unlabelled else ''}"
 

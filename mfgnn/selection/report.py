@@ -217,6 +217,7 @@ class FitReport:
             label += f", {model.readout} readout" * has_readout
             label += f", input scale {model.input_scale:g}"
             label += f", {model.degree_bins} degree bins" * bool(model.degree_bins)
+            label += ", standardised" * bool(model.feature_scaling)
             stiffness, risks = [fit.stiffness for fit in path], [fit.risk for fit in path]
             ax.semilogx(stiffness, risks, label=plain(label), **series(index))
         style: Any = {"color": "black", "markersize": 12, "label": "chosen model, solved in full"}
