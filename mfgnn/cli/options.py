@@ -180,7 +180,9 @@ class ProblemOptions(DataOptions):
 
     def problem(self, data: "Dataset") -> "mf.Problem":
         loss = self.loss or _default_loss(data)
-        return mf.Problem(data, self.network(data), self.alpha, prior=self.chosen_prior(), loss=loss)
+        return mf.Problem(
+            data, self.network(data), self.alpha, prior=self.chosen_prior(), loss=loss
+        )
 
     def keys(self, number: int) -> "jax.Array":
         """Independent keys from the seed."""
