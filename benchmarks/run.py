@@ -14,6 +14,8 @@ import growth
 import jax
 import learning
 import main_job
+import nodes
+import tasks
 import tyro
 from charts import draw
 from timing import in_new_process
@@ -33,8 +35,10 @@ SECTIONS = {
     "accuracy": accuracy,
     "growth": growth,
     "learning": learning,
+    "tasks": tasks,
+    "nodes": nodes,
 }
-Section = Literal["force", "job", "accuracy", "growth", "learning"]
+Section = Literal["force", "job", "accuracy", "growth", "learning", "tasks", "nodes"]
 _DATA = os.environ.get("MFGNN_DATA")
 
 

@@ -1,6 +1,7 @@
 """Does the gap still fall as 1/n for a model that learns, and from which n?"""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,10 +24,9 @@ NEAR_LIMIT = 0.2
 ESTIMATES = {"held_out": "held-out", "linear_response": "linear response"}
 
 
-def measure_all(options: Options, share: tuple[int, int] | None = None) -> xarray.Dataset:
-    """Samples are drawn from the data set with replacement, so the true risk is known."""
-    data, sizes = load(options), QUICK if options.quick else FULL
-    problem = mf.Problem(data, network(OUTPUT_SCALE), sizes["stiffness"] / OUTPUT_SCALE**2)
+def sample_gaps(problem: mf.Problem) -> Callable[[jax.Array, int], dict[str, Any]]:
+    """Measures a sample from the problem's examples, with replacement. Its true risk is known."""
+    data = problem.data
 
     def solve(problem: mf.Problem) -> tuple[mf.GibbsSolution, np.ndarray, Any]:
         # One key gives all fits the same particles, whose noise then cancels in a difference.
@@ -50,6 +50,13 @@ def measure_all(options: Options, share: tuple[int, int] | None = None) -> xarra
             "unconverged": int(not found.converged),
         }
 
+    return measure
+
+
+def measure_all(options: Options, share: tuple[int, int] | None = None) -> xarray.Dataset:
+    data, sizes = load(options), QUICK if options.quick else FULL
+    problem = mf.Problem(data, network(OUTPUT_SCALE), sizes["stiffness"] / OUTPUT_SCALE**2)
+    measure = sample_gaps(problem)
     axes = {"n": sizes["n"], "seed": range(sizes["seeds"])}
     settings = {"data": data.fingerprint(), "stiffness": sizes["stiffness"], "solver": SOLVER}
     folder = options.folder("gap_learning") / "sweep"

@@ -41,7 +41,8 @@ def test_the_command_writes_its_results_and_all_methods_compute_one_gradient(tmp
 
 @pytest.mark.slow
 def test_the_other_sections_run(tmp_path):
-    sections = benchmark(tmp_path, "job", "accuracy", "growth", "learning")
+    sections = benchmark(tmp_path, "job", "accuracy", "growth", "learning", "nodes")
+    assert sections["nodes"][0]["status"] == "converged"
     assert [row["accuracy %"] > 60 for row in sections["learning"][:2]] == [True] * 2
     assert sections["job"][0]["num_steps"] == 20 and sections["growth"][0]["size"] == 100
     assert [row["error"] <= 5e-2 for row in sections["accuracy"]] == [True] * 3
