@@ -49,6 +49,9 @@ nav:
   - How-to guides:
       - guides/data.md
       - guides/fit.md
+      - guides/classes.md
+      - guides/regression.md
+      - guides/nodes.md
       - guides/dynamics.md
       - guides/gibbs.md
       - guides/convergence.md

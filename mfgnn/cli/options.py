@@ -101,7 +101,7 @@ class DataOptions(ReadingOptions):
     degree_bins: int = 0
     """Add this many one-hot feature columns for a node's degree: 0, 1, and so on."""
     standardise: bool = False
-    """Let the model scale each real-valued feature to mean 0 and variance 1 on the training set."""
+    """Let the model scale each real-valued feature to mean 0 and variance 1."""
 
     def load(self) -> "mf.GraphDataset | mf.NodeDataset":
         return mf.load(

@@ -37,8 +37,8 @@ FORMS = ("pooled", "filter_norm", "degree_ratio")
 FITTED_FEATURES = ("feature_scaling", "degree_features", "node_labels")
 GRAPHS = "graphs, drawn independently from one distribution"
 NODES = (
-    "the nodes of this one graph, drawn uniformly with replacement. A class-balanced split is not "
-    "such a sample, and nothing follows for another graph"
+    "the nodes of this one graph that can be labelled, drawn uniformly with replacement. A "
+    "class-balanced split is not such a sample, and nothing follows for another graph"
 )
 
 _NUM_PRIOR_DRAWS = 32

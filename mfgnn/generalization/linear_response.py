@@ -389,9 +389,11 @@ def _why_inaccurate(response: Response, counts: np.ndarray) -> str | None:
     sizes = np.abs(counts * response.terms)
     shares = sizes / max(sizes.sum(), 1e-30)
     if (leverage := shares @ np.abs(response.mean_leverages)) > _MAX_LEVERAGE:
-        return f"it is dominated by graphs of high leverage ({leverage:.2f} on average)"
+        return f"it is dominated by examples of high leverage ({leverage:.2f} on average)"
     if (divergence := shares @ response.divergences) > _MAX_DIVERGENCE:
-        return f"leaving out one graph moves the measure far (a KL of {divergence:.1f} on average)"
+        return (
+            f"leaving out one example moves the measure far (a KL of {divergence:.1f} on average)"
+        )
     if (error := response.truncation_error) > _MAX_TRUNCATION_ERROR:
         return f"the low-rank approximation of the covariance may cause an error of {error:.0%}"
     return None

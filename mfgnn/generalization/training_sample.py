@@ -26,7 +26,7 @@ def integer_counts(problem: Problem) -> np.ndarray:
     if np.any(counts % 1):
         raise InputError("A gap is defined for a sample, so the counts must be whole numbers.")
     if counts.sum() < 2:
-        raise InputError("An estimate of the gap needs at least 2 training graphs, not 1.")
+        raise InputError("An estimate of the gap needs at least 2 training examples, not 1.")
     return counts.astype(int)
 
 

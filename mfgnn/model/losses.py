@@ -1,7 +1,7 @@
 """Losses ℓ(f, y) of one output. vector_losses.py has those of several.
 
-To add one, subclass `Loss`, or `MarginLoss` for two classes, and give it a name in `LOSSES`
-(tasks.py). The bounds are proved only for a loss whose own class defines ``_limits``.
+To add one, subclass `Loss`, or `MarginLoss` for two classes, and give it a name in
+`SCALAR_LOSSES`. The bounds are proved only for a loss whose own class defines ``_limits``.
 """
 
 import abc
@@ -218,6 +218,9 @@ class FunctionLoss(Loss):
 
     def __call__(self, predictions: Any, labels: Any) -> jax.Array:
         return jnp.vectorize(self.function)(predictions, labels)
+
+
+SCALAR_LOSSES: dict[str, Loss] = {"logistic": Logistic(), "squared": Squared()}
 
 
 def closed_form_limits(loss: Loss, labels: np.ndarray, radius: float) -> LossLimits | None:

@@ -1,4 +1,4 @@
-"""Names the losses, and matches a loss to the labels of a data set."""
+"""Finds a loss by its name, and matches it to the labels of a data set."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,10 +11,16 @@ from mfgnn.arguments import choose
 from mfgnn.errors import InputError, warn
 from mfgnn.graphs.base import Dataset, with_numeric_targets
 from mfgnn.graphs.schema import Schema, format_values
-from mfgnn.model.losses import FunctionLoss, Logistic, Loss, MarginLoss, Squared
-from mfgnn.model.vector_losses import Softmax, SumOverTargets, VectorFunctionLoss, VectorLoss
+from mfgnn.model.losses import SCALAR_LOSSES, FunctionLoss, Logistic, Loss, MarginLoss
+from mfgnn.model.vector_losses import (
+    VECTOR_LOSSES,
+    Softmax,
+    SumOverTargets,
+    VectorFunctionLoss,
+    VectorLoss,
+)
 
-LOSSES: dict[str, Loss] = {"logistic": Logistic(), "squared": Squared(), "softmax": Softmax()}
+LOSSES = SCALAR_LOSSES | VECTOR_LOSSES
 
 
 class Task(NamedTuple):

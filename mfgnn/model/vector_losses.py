@@ -143,6 +143,9 @@ class Softmax(VectorLoss):
         super().check(data)
 
 
+VECTOR_LOSSES: dict[str, Loss] = {"softmax": Softmax()}
+
+
 def softmax_limits(num_classes: int, radius: float) -> LossLimits:
     """The worst case has −radius for the label and +radius for the other classes."""
     value = float(np.logaddexp(0, math.log(num_classes - 1) + 2 * radius))

@@ -1,6 +1,7 @@
 """The quick size of each experiment on the particle solver and on models that learn."""
 
 import gap_learning
+import gap_nodes
 import numpy as np
 import particle_accuracy
 import pytest
@@ -43,3 +44,10 @@ def test_both_estimates_of_the_gap_reach_one_over_n(quick):
     assert scaled[-2] == pytest.approx(scaled[-1], rel=0.1)
     held_out = (results["n"] * results["held_out"]).values
     assert abs(held_out.mean() - scaled.mean()) < 4 * held_out.std(ddof=1) / np.sqrt(held_out.size)
+
+
+def test_the_gap_of_a_node_task_falls_as_one_over_n_and_the_edges_help(quick):
+    means = quick(gap_nodes)[["linear_response", "accuracy"]].mean("seed")
+    scaled = (means["linear_response"] * means["n"]).transpose("n", "filter").values
+    assert scaled[-2] == pytest.approx(scaled[-1], rel=0.1)
+    assert (means["accuracy"].sel(filter="rw") > means["accuracy"].sel(filter="none")).all()

@@ -149,7 +149,7 @@ def test_bad_arguments():
         for arguments, message in [
             ((data, cloud), "Expected a Problem"),
             ((problem, cloud.params), "Expected a measure"),
-            ((problem.replace(data=data[:1]), cloud), "at least 2 training graphs"),
+            ((problem.replace(data=data[:1]), cloud), "at least 2 training examples"),
             ((problem.replace(counts=np.full(NUM_GRAPHS, 0.5)), cloud), "whole numbers"),
             ((problem, problem.cloud(np.ones((4, 2, 3)))), "needs one measure"),
             ((problem.replace(model=mf.GCN(filter="rw")), cloud), "The measure is over"),
@@ -157,5 +157,5 @@ def test_bad_arguments():
         ]:
             with pytest.raises(ValueError, match=message):
                 estimator(*arguments)
-    with pytest.raises(ValueError, match="at least 2 graphs"):
+    with pytest.raises(ValueError, match="at least 2 labelled examples"):
         mf.gap.holdout(problem, cloud, data[:1])

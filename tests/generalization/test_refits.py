@@ -172,7 +172,7 @@ class Short:
         ({"batch_size": 0}, "batch_size must be"),
         ({"key": 0}, "key must be one random key"),
         ({"learner": mf.Exact}, "learner must be a Learner"),
-        ({"source": [1, 2]}, "source must be a GraphDataset or a generator"),
+        ({"source": [1, 2]}, "source must be a data set or a generator"),
         ({"source": Short()}, "asked for 21 graphs and gave 20"),
     ],
 )

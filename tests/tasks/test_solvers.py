@@ -66,6 +66,18 @@ def test_two_classes_under_the_softmax_are_logistic_at_root_two_times_the_scale(
     np.testing.assert_allclose(both.measure.predict_proba(problem.data), expected, atol=1e-4)
 
 
+def test_the_quadrature_hands_over_where_the_output_weights_differ_in_their_priors():
+    prior = mf.Gaussian(np.array([1, 1, 1, 1, 1 + 1e-6]))
+    problem = PROBLEMS["classes of graphs"].replace(prior=prior)
+    with pytest.raises(ValueError, match="one prior for all entries of the output weight"):
+        mf.solve_gibbs(problem, method="quadrature", progress=False)
+    found = mf.solve_gibbs(problem, tolerance=0.05, progress=False)
+    assert found.method == "particles" and found.converged
+    assert (
+        np.abs(found.predictions - truth("classes of graphs").predictions).max() < found.error * 3
+    )
+
+
 def test_unlabelled_nodes_count_for_nothing():
     data = random_nodes(0)
     partly = data.with_labels(np.where(np.arange(24) % 3, data.raw_labels, None))
