@@ -48,6 +48,9 @@ class ParticleCloud(Measure):
         (32, (8,))
     """
 
+    # Set by `with_num_outputs`. Without it or a schema, a particle's length does not tell u from b.
+    _num_outputs: int | None = None
+
     def __init__(self, model: Model, params: Params, *, schema: Schema | None = None) -> None:
         self.model, self.schema = model, schema
         self._params = as_params(model, params)
@@ -135,12 +138,12 @@ class ParticleCloud(Measure):
         return {name: value for name, value in vars(self).items() if name != "_predictions"}
 
     def tree_flatten(self) -> tuple[tuple[Params], tuple[Any, ...]]:
-        return (self.params,), (self.model, self.schema, self._rank)
+        return (self.params,), (self.model, self.schema, self._rank, self._num_outputs)
 
     @classmethod
     def tree_unflatten(cls, structure: tuple[Any, ...], children: tuple[Params]) -> Self:
         cloud = object.__new__(cls)
-        cloud.model, cloud.schema, cloud._rank = structure
+        cloud.model, cloud.schema, cloud._rank, cloud._num_outputs = structure
         (cloud._params,) = children
         return cloud
 
@@ -160,7 +163,7 @@ class ParticleCloud(Measure):
         if isinstance(data, Dataset):
             if self.schema is not None:
                 self.schema.check_compatible(data.schema, targets=False)
-            self._check_shapes(data.num_features, (self.schema or data.schema).num_outputs, 1)
+            self._check_shapes(data.num_features, *self._possible_outputs(data.schema.num_outputs))
         return data
 
     def check_features(self, num_features: int, *, num_outputs: int | None = None) -> None:
@@ -168,13 +171,19 @@ class ParticleCloud(Measure):
 
         Args:
             num_features: The number of feature columns of the graphs.
-            num_outputs: The number of outputs; by default one, or as many as ``schema`` has.
+            num_outputs: The number of outputs; by default the cloud's own if it is known, or one.
 
         Raises:
             ValueError: If they do not.
         """
-        by_default = self.schema.num_outputs if self.schema else 1, 1
-        self._check_shapes(num_features, *([num_outputs] if num_outputs else by_default))
+        if num_outputs:
+            self._check_shapes(num_features, num_outputs)
+        self._check_shapes(num_features, *self._possible_outputs(num_outputs or 1))
+
+    def _possible_outputs(self, if_unknown: int) -> tuple[int, ...]:
+        if self._num_outputs:
+            return (self._num_outputs,)
+        return self.schema.num_outputs if self.schema else if_unknown, 1
 
     def _check_shapes(self, num_features: int, *numbers_of_outputs: int) -> None:
         templates = (particle_template(self.model, num_features, n) for n in numbers_of_outputs)
@@ -231,7 +240,19 @@ def from_weights(
             f"An output weight of {largest:.3g} is beyond the model's bound of {bound:g}. "
             "Use output_bound=None."
         )
-    return ParticleCloud(model, join(hidden, raw_output_weight(model, raw)))
+    cloud = ParticleCloud(model, join(hidden, raw_output_weight(model, raw)))
+    return with_num_outputs(cloud, raw.shape[1])
+
+
+def with_num_outputs(cloud: Cloud, num_outputs: int | None) -> Cloud:
+    """Records the number of outputs in a new cloud that has no schema."""
+    cloud._num_outputs = num_outputs
+    return cloud
+
+
+def num_outputs_of(cloud: ParticleCloud) -> int | None:
+    """The number of outputs, if the cloud knows it."""
+    return cloud.schema.num_outputs if cloud.schema else cloud._num_outputs
 
 
 def with_status(cloud: Cloud, status: Status | str) -> Cloud:

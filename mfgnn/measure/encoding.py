@@ -10,7 +10,13 @@ import numpy as np
 from mfgnn.arguments import overridden
 from mfgnn.errors import InputError
 from mfgnn.graphs.schema import Schema
-from mfgnn.measure.cloud import ParticleCloud, TimeAverage, with_status
+from mfgnn.measure.cloud import (
+    ParticleCloud,
+    TimeAverage,
+    num_outputs_of,
+    with_num_outputs,
+    with_status,
+)
 from mfgnn.model.networks import NETWORKS, Network, is_built_in
 from mfgnn.model.neuron import Model, Neuron, particle_template
 from mfgnn.model.priors import Gaussian, Prior, Uniform
@@ -83,13 +89,15 @@ def decode_prior(stored: dict[str, Any], given: Prior | None) -> Prior:
 
 def encode_cloud(cloud: ParticleCloud) -> tuple[dict[str, Any], Arrays]:
     leaves = jax.tree.leaves(cloud.params)
-    settings = {
+    settings: dict[str, Any] = {
         "model": encode_model(cloud.model),
         "schema": cloud.schema and cloud.schema.to_dict(),
         "averaged": isinstance(cloud, TimeAverage),
         "status": cloud.status,
         "parameters": _names(cloud.params),
     }
+    if cloud.schema is None and (num_outputs := num_outputs_of(cloud)):
+        settings["num_outputs"] = num_outputs
     return settings, {str(index): np.asarray(leaf) for index, leaf in enumerate(leaves)}
 
 
@@ -104,6 +112,7 @@ def decode_cloud(settings: dict[str, Any], arrays: Arrays, given: Model | None) 
         )
     params = jax.tree.unflatten(jax.tree.structure(template), list(arrays.values()))
     cloud = (TimeAverage if settings["averaged"] else ParticleCloud)(model, params, schema=schema)
+    cloud = with_num_outputs(cloud, settings.get("num_outputs"))
     if schema:
         cloud.check_features(schema.num_features)
     return with_status(cloud, settings.get("status", cloud.status))

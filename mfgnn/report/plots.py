@@ -13,7 +13,7 @@ from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.targets import class_labels
 from mfgnn.measure.base import Measure
-from mfgnn.measure.cloud import ParticleCloud
+from mfgnn.measure.cloud import ParticleCloud, num_outputs_of
 from mfgnn.measure.problem import Problem, labelled_part
 from mfgnn.model.networks import Network, split
 from mfgnn.report.style import COLORS, GREY, axes_or_new, plain
@@ -81,7 +81,7 @@ def plot_cloud(cloud: ParticleCloud, *, ax: Axes | None = None) -> Axes:
     leaves = [np.asarray(leaf)[::stride] for leaf in jax.tree.leaves(cloud.params)]
     points = np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves])
     if isinstance(cloud.model, Network):
-        num_outputs = 1 if cloud.schema is None else cloud.schema.num_outputs
+        num_outputs = num_outputs_of(cloud) or 1
         x, y = _project(points, num_outputs, like=points)
         _label_projection(ax, num_outputs)
     else:

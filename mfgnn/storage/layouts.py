@@ -51,6 +51,7 @@ _CLOUD = {
     "schema": (_SCHEMA, NoneType),
     "averaged": bool,
     "parameters": [str],
+    "num_outputs?": int,
     "status?": str,
 }
 _RESUME = {
