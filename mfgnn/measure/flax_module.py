@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jraph
+import scipy.sparse
 from flax import nnx
 
 from mfgnn.arrays import matmul
@@ -44,12 +45,14 @@ class CloudModule(nnx.Module):
 
         Args:
             graphs: A batch, padded or not, whose edges are listed once in each direction and that
-                has no self-loops, as ``data.to_jraph()`` gives.
+                has no self-loops, as ``data.to_jraph()`` gives. Sparse features are made dense.
             per_node: Whether a built-in network predicts each node, as in a node task.
 
         Returns:
             One prediction for each graph or node, with a last axis of outputs if there are several.
         """
+        if scipy.sparse.issparse(graphs.nodes):
+            graphs = graphs._replace(nodes=graphs.nodes.toarray())
         cloud, graphs = self.to_cloud(), jax.tree.map(jnp.asarray, graphs)
         cloud.check_features(graphs.nodes.shape[-1])
         apply: Any = cloud.model.apply
