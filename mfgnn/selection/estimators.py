@@ -16,6 +16,7 @@ from mfgnn.selection.select import select_model
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.metrics import r2_score
     from sklearn.utils.validation import check_is_fitted, check_random_state
 except ImportError:
     # The classes must exist all the same, or ``from mfgnn import *`` would fail.
@@ -83,6 +84,8 @@ class _GibbsEstimator:
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The accuracy of a classifier, or the coefficient of determination R² of a regressor.
 
+        With several targets it is the mean of their R², each on the examples where it is known.
+
         Args:
             X: Graphs, as for `fit`.
             y: Their targets; by default their own.
@@ -98,7 +101,10 @@ class _GibbsEstimator:
                 None if sample_weight is None else np.asarray(sample_weight)[X.is_labelled]
             )
             y = self._own_targets(X := labelled_part(X))
-        return float(super().score(X, y, sample_weight))  # type: ignore[misc]
+        return float(self._score(X, y, sample_weight))
+
+    def _score(self, X: Any, y: Any, sample_weight: Any) -> Any:
+        return super().score(X, y, sample_weight)  # type: ignore[misc]
 
     def _with_targets(self, data: Dataset, y: Any) -> Dataset:
         raise NotImplementedError
@@ -254,6 +260,19 @@ class GibbsRegressor(_GibbsEstimator, RegressorMixin, BaseEstimator):
         """
         graphs = self._new_graphs(X)
         return self.selection_.measure.predict(graphs)
+
+    def _score(self, X: Any, y: Any, sample_weight: Any) -> Any:
+        targets, predictions = np.asarray(y, float), self.predict(X)
+        if not np.isnan(targets).any():
+            return r2_score(targets, predictions, sample_weight=sample_weight)
+        weights = np.ones(len(targets)) if sample_weight is None else np.asarray(sample_weight)
+        columns = (each.reshape(len(each), -1).T for each in (targets, predictions))
+        scores = [
+            r2_score(true[known], predicted[known], sample_weight=weights[known])
+            for true, predicted in zip(*columns, strict=True)
+            if (known := ~np.isnan(true)).any()
+        ]
+        return np.mean(scores)
 
     def _with_targets(self, data: Dataset, y: Any) -> Dataset:
         return data.with_labels(data.raw_labels if y is None else y, regression=True)
