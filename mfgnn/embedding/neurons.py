@@ -13,7 +13,7 @@ from mfgnn.embedding.base import Embedding, Masses, Outputs, PerExample, expand_
 from mfgnn.embedding.tiles import map_tiles, sum_tiles
 from mfgnn.errors import InputError
 from mfgnn.graphs.nodes import NodeDataset
-from mfgnn.model.neuron import Model, Params
+from mfgnn.model.neuron import Model, Params, apply_neuron
 
 _MAX_DENSE_ENTRIES = 2**29
 
@@ -56,7 +56,7 @@ class JraphBatch(Embedding):
 
     def _neuron(self, particle: Params) -> PerExample:
         with jax.default_matmul_precision(matmul_precision()):
-            values = self.model.apply(particle, self.graphs)
+            values = apply_neuron(self.model, particle, self.graphs)
         rows, size = (
             ("graph", len(self.graphs.n_node))
             if self.selected is None

@@ -268,7 +268,8 @@ def _degree_range(data: Dataset) -> Degrees:
     degrees = batches.degrees(data.graphs)
     if batches.edge_weights(data.graphs) is None:
         return Degrees(int(degrees.min()) + 1, int(degrees.max()) + 1, max(degrees.min(), 1))
-    return Degrees(float(degrees.min()) + 1, float(degrees.max()) + 1, degrees[degrees > 0].min())
+    smallest = degrees.min(where=degrees > 0, initial=degrees.max() or 1)
+    return Degrees(float(degrees.min()) + 1, float(degrees.max()) + 1, smallest)
 
 
 @_cached_per_dataset

@@ -98,7 +98,7 @@ def pack(
         "n_edge": n_edge.astype(np.int32),
     }
     edges = {}
-    if weights is not None and np.any(weights != 1):
+    if weights is not None:
         edges[WEIGHTS] = weights.astype(np.float32, copy=False)
     if features is not None and features.shape[1]:
         edges[FEATURES] = features.astype(np.float32, copy=False)
@@ -120,7 +120,8 @@ def defining_arrays(graphs: jraph.GraphsTuple) -> list[np.ndarray]:
         arrays += [*(np.asarray(part, np.int64) for part in structure), nodes.data]
     else:
         arrays.append(nodes)
-    return arrays if (weights := edge_weights(graphs)) is None else [*arrays, weights]
+    weights = edge_weights(graphs)
+    return arrays if weights is None or np.all(weights == 1) else [*arrays, weights]
 
 
 def are_equal(first: jraph.GraphsTuple, second: jraph.GraphsTuple) -> bool:

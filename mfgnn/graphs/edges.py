@@ -55,6 +55,7 @@ def simplify(raw: RawGraphs, *, ignore_weights: bool) -> Edges:
     origins = listed[first]
     if weights is not None:
         weights = _merge_weights(raw, weights[listed], first, origins)
+        weights = None if np.all(weights == 1) else weights
     return Edges(*batches.edge_ends(codes, num_nodes), weights, origins)
 
 

@@ -1,7 +1,6 @@
 """A cloud as a Flax NNX module."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from mfgnn.embedding.tiles import particles_per_tile, sum_tiles
 from mfgnn.errors import InputError
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.model.networks import Network
-from mfgnn.model.neuron import Params
+from mfgnn.model.neuron import Params, apply_neuron
 
 
 class CloudModule(nnx.Module):
@@ -55,9 +54,9 @@ class CloudModule(nnx.Module):
             graphs = graphs._replace(nodes=graphs.nodes.toarray())
         cloud, graphs = self.to_cloud(), jax.tree.map(jnp.asarray, graphs)
         cloud.check_features(graphs.nodes.shape[-1])
-        apply: Any = cloud.model.apply
+        apply = functools.partial(apply_neuron, cloud.model)
         if per_node and isinstance(cloud.model, Network):
-            apply = functools.partial(apply, per_node=True)
+            apply = functools.partial(cloud.model.apply, per_node=True)
 
         def on_tile(tile: Params, masses: jax.Array) -> jax.Array:
             return matmul(jax.vmap(apply, (0, None), -1)(tile, graphs), masses)

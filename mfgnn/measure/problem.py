@@ -55,6 +55,7 @@ class Problem:
             a `Loss`; or a function of one prediction and label. For several outputs, that function
             may take them all, with the index of the class or the vector of targets.
         counts: How often each example is in the sample; n is their sum. By default, once.
+            `replace` takes one for each example of ``problem.data``, which are all labelled.
 
     Examples:
         >>> data = mf.CorePeriphery().sample(jax.random.key(0), 20)

@@ -146,8 +146,8 @@ class MarginLoss(Loss):
             )
         if not np.isin(data.labels[~np.isnan(data.labels)], (-1, 1)).all():
             raise InputError(
-                f"The {name} loss needs two classes, labelled ±1. For real-valued targets use "
-                "the squared loss."
+                f"The {name} loss needs two classes, labelled ±1, in each column of labels. For "
+                "real-valued targets use the squared loss."
             )
 
 

@@ -247,7 +247,7 @@ class GCN(Network):
         input_scale: s.
         output_scale: γ.
         degree_bins: The number of one-hot columns for a node's degree that F gains. They stand for
-            the degrees 0, 1, …, and the last also for all larger ones.
+            0, 1, … neighbours, whatever the weights, and the last also for any more.
         feature_scaling: A centre and a divisor for each of the first columns of F, which become
             (F − centre)/divisor. `standardised` fits them.
 

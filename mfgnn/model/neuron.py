@@ -11,7 +11,8 @@ import jraph
 import numpy as np
 
 from mfgnn.arguments import positive_finite
-from mfgnn.errors import InputError
+from mfgnn.errors import InputError, warn
+from mfgnn.graphs import batches
 from mfgnn.graphs.schema import Schema
 from mfgnn.model.networks import Network
 from mfgnn.model.priors import Prior
@@ -31,7 +32,7 @@ class Neuron:
             The value on padding graphs, which may have no nodes, is ignored, but its gradient
             there must be finite. For several classes or targets it gives graphs × outputs, and on
             a `NodeDataset` a row for each node. ``graphs.edges`` is None, or a dict of the edges'
-            ``"weights"`` and ``"features"``.
+            ``"weights"`` and ``"features"``, of which it holds those that the data set has.
         init: ``init(key, num_features)`` draws the parameters of one neuron: any pytree of
             floating-point arrays. Runs start from such draws.
         bound: sup |Φ| over all outputs, if it is known. The bounds need it.
@@ -117,6 +118,25 @@ def flax_neuron(build: Callable[..., Any], *, bound: float | None = None) -> Neu
 
 
 Model: TypeAlias = Network | Neuron
+
+
+def apply_neuron(model: Model, params: Params, graphs: jraph.GraphsTuple) -> jax.Array:
+    """``model.apply``. A neuron that fails on edge features gets the batch without them.
+
+    Layers such as ``jraph.GraphNetwork`` take in whatever ``graphs.edges`` holds, so a neuron that
+    was written for batches without edge features can fail on those with them.
+    """
+    try:
+        return model.apply(params, graphs)
+    except (TypeError, ValueError) as error:
+        if graphs.edges is None or batches.edge_weights(graphs) is not None:
+            raise
+        try:
+            values = model.apply(params, graphs._replace(edges=None))
+        except (TypeError, ValueError, AttributeError):
+            raise error from None
+        warn(f"{model} gets no edge features, because it fails on a batch with them: {error}")
+        return values
 
 
 def particle_template(model: Model, num_features: int, num_outputs: int = 1) -> Params:

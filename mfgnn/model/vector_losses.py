@@ -227,9 +227,13 @@ def limits_of(
         return softmax_limits(num_outputs, radius)
     if type(loss) is not SumOverTargets:
         return closed_form_limits(loss, labels, radius) or otherwise(loss, labels)
-    known = (column[~np.isnan(column)] for column in labels.T)
+    known = [column[~np.isnan(column)] for column in labels.T]
     parts: Any = [limits_of(loss.loss, each, 1, radius, otherwise) for each in known if each.size]
-    return sum_of_limits(parts) if all(parts) else None
+    if not all(parts):
+        return None
+    # A target that the sample never has is assumed to be missing in the population too.
+    total = sum_of_limits(parts)
+    return total._replace(depends_on_labels=total.depends_on_labels or len(parts) < len(known))
 
 
 def lines_of_predictions(

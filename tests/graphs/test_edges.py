@@ -98,7 +98,7 @@ def test_subsets_concatenation_and_round_trips_carry_the_edge_values(write_tu):
     weights = "3|3|4|4|1|1|5|6|5|7|6|7"
     data = load(write_tu(edge_labels=BONDS, edge_attributes=weights))
     assert data[[3, 0]].graphs.edges["weights"].tolist() == [5, 6, 5, 7, 6, 7, 3, 3, 4, 4]
-    assert list(data[1].graphs.edges) == ["features"]
+    assert list(data[1].graphs.edges) == ["weights", "features"]
     for again in (
         GraphDataset.concatenate(data),
         GraphDataset.from_networkx(data.to_networkx()),

@@ -78,3 +78,10 @@ def test_no_corner_of_the_box_exceeds_the_bound_of_a_weighted_graph(seed):
 def test_a_linear_output_weight_proves_nothing_for_the_softmax():
     problem = mf.Problem(random_nodes(0), mf.GCN(output_bound=None), 1.0)
     assert mf.bounds.functional_derivative(problem).status != "proved"
+
+
+def test_a_target_that_is_always_missing_is_a_hypothesis():
+    signs = np.array([[1, -1], [-1, 1], [1, np.nan]])
+    for labels, listed in ((signs, ()), (signs * [1, np.nan], ("labels",))):
+        problem = mf.Problem(random_nodes(0, 3).with_labels(labels), mf.GCN(), 1.0)
+        assert mf.bounds.constants(problem).from_sample == listed
