@@ -68,8 +68,8 @@ def main(options: Options) -> xarray.Dataset:
             failed = int(results["unconverged"].sel(filter=name, n=size).sum())
             others = round(float(at["parameters"])), f"{float(at['accuracy']):.1%}", failed
             rows.append([name, size, *scaled, *others])
-    left.set(ylabel="gap: held-out (points), linear response (lines)", yscale="log")
-    middle.set(ylabel="n × gap, with 95% intervals", yscale="log")
+    left.set(ylabel="gap", yscale="log")
+    middle.set(ylabel="n × gap, with 95% intervals", ylim=(0, None))
     right.set(ylabel="accuracy on all nodes, %")
     for ax in (left, middle, right):
         ax.set(xlabel="labelled nodes n", xscale="log")
