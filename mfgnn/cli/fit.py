@@ -23,7 +23,7 @@ _TRAIN_FRACTION = 0.8
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Fit(TestSetOptions):
-    """Choose a model and α from the training set alone, fit it, and test it.
+    """Choose a model and α without the test set, fit it, and test it.
 
     A flag of the model that is given is kept, and the others are chosen.
     """
@@ -115,13 +115,16 @@ class Fit(TestSetOptions):
         fraction = self.train_fraction
         return choose_split(data, fraction, default=_TRAIN_FRACTION, key=key, stratify=True)
 
-    def _select(self, train: "Dataset", *, key: Any, mesh: Any) -> "mf.Selection":
+    def _select(
+        self, train: "Dataset", *, key: Any, mesh: Any, valid: "Dataset | None" = None
+    ) -> "mf.Selection":
         fixed = self.network_arguments() | {"bias": not self.no_bias}
         if self.standardise or self.no_standardise:
             fixed["feature_scaling"] = self.network(train).feature_scaling
         return mf.select_model(
             train,
             key=key,
+            valid=valid,
             loss=self.loss,
             prior=self.chosen_prior(),
             network=self.model,

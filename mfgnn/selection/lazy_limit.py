@@ -68,6 +68,8 @@ class LazyFit(NamedTuple):
     noise: float = 0.0
     """√N times the standard error of the worst prediction from N neurons, relative to the largest
     prediction if that is above 1."""
+    valid_risk: float = math.nan
+    """The risk on the validation set, if there is one."""
 
 
 class LazyLimit:
@@ -81,6 +83,7 @@ class LazyLimit:
         num_outputs: The number of outputs.
         num_neurons: The number of draws.
         seed: Candidates that share it share their draws, so that less noise enters a comparison.
+        valid: The factors and the labels of a validation set.
     """
 
     def __init__(
@@ -92,6 +95,7 @@ class LazyLimit:
         num_outputs: int,
         num_neurons: int,
         seed: int,
+        valid: tuple[Factors, np.ndarray] | None = None,
     ) -> None:
         self._risk, self._size = host_risk(loss, labels, np.ones(len(labels))), len(labels)
         self._num_neurons, self._num_outputs = num_neurons, num_outputs
@@ -103,6 +107,11 @@ class LazyLimit:
         kept = np.flatnonzero(variances > 1e-14 * variances[-1])[::-1]
         self._variances, axes = variances[kept], axes[:, kept]
         self._factor = axes * np.sqrt(self._variances) if is_wide else pooled @ axes
+        self._valid = None
+        if valid is not None:
+            others = _random_features(valid[0], prior, num_neurons, seed)
+            to_factor = pooled.T @ axes / np.sqrt(self._variances) if is_wide else axes
+            self._valid = others @ to_factor, host_risk(loss, valid[1], np.ones(len(others)))
         _, slopes, curvatures = self._risk(np.zeros(len(labels) * num_outputs))
         self._curvature = float(np.linalg.eigvalsh(curvatures).max()) or 1 / len(labels)
         self._weights = np.zeros((num_outputs, len(kept)))
@@ -170,7 +179,11 @@ class LazyLimit:
         self._weights[:, :rank] = weights
         upper = np.triu(scipy.linalg.lapack.dpotri(root[0], overwrite_c=True)[0])
         inverse = upper + np.triu(upper, 1).T
-        return self._assess(stiffness, factor, weights, inverse, slopes, curvatures)
+        fit = self._assess(stiffness, factor, weights, inverse, slopes, curvatures)
+        if self._valid is None:
+            return fit
+        others, risk_of = self._valid
+        return fit._replace(valid_risk=float(risk_of((others[:, :rank] @ weights.T).ravel())[0]))
 
     def _assess(
         self,

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Select = Callable[[Dataset], Selection]
+Select = Callable[..., Selection]
+"""Takes the training set, and ``valid=`` if there is a validation set."""
 _NUM_DRAWN = 5
 _UNINFORMATIVE = "The features may be uninformative: try --attributes --scale, if there are any."
 
@@ -43,7 +44,7 @@ class Fold(NamedTuple):
 
 
 def evaluate(select: Select, split: Split, *, progress: bool) -> "FitReport":
-    """Selects a model on the training part alone, and predicts every example."""
+    """Selects a model without the test part, and predicts every example."""
     if split.folds:
         return _cross_validate(select, split, progress)
     selection, predictions = _fit_and_predict(select, split)
@@ -79,7 +80,8 @@ def _cross_validate(select: Select, split: Split, progress: bool) -> "FitReport"
 
 def _fit_and_predict(select: Select, split: Split) -> tuple[Selection, np.ndarray]:
     data, train = split.data, np.sort(split.labelled("train"))
-    selection = select(data[train])
+    valid = {"valid": data[split.labelled("valid")]} if split.size("valid") else {}
+    selection = select(data[train], **valid)
     fitted = selection.solution.predictions
     predictions = np.empty((len(data), *fitted.shape[1:]))
     predictions[train] = fitted

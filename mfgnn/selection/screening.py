@@ -70,6 +70,12 @@ class Screened(NamedTuple):
     def best(self) -> LazyFit:
         return min(self.path, key=lambda fit: np.nan_to_num(fit.risk, nan=np.inf))
 
+    @property
+    def chosen(self) -> LazyFit:
+        """The fit with the least validation risk; without a validation set, `best`."""
+        validated = [fit for fit in self.path if math.isfinite(fit.valid_risk)]
+        return min(validated, key=lambda fit: fit.valid_risk, default=self.best)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Screening:
@@ -84,6 +90,7 @@ class Screening:
         tolerance: That of the full solve.
         max_points: Its limit on the particles, if the user gave one.
         num_examples: The size of its training set, of which ``data`` may be a sample.
+        valid: A validation set and its labels, on which the finalists are scored.
     """
 
     data: Dataset
@@ -97,6 +104,7 @@ class Screening:
     max_points: int | None
     num_examples: int
     seed: int
+    valid: tuple[Dataset, np.ndarray] | None = None
 
     def run(self, bar: Progress) -> list[Screened]:
         """All candidates. The finalists come first, and each part is ordered by its risk."""
@@ -175,7 +183,7 @@ class Screening:
         if "intercept" not in self.fixed:
             scales["intercept"] = self._intercept(model)
         if "input_scale" not in self.fixed:
-            factors = self._unscaled(model)
+            factors = self._unscaled(model, self.data)
             squares = factors.pooling.sum(axis=0) @ np.square(factors.types, dtype=float).sum(1)
             scales["input_scale"] = rounded(
                 _FIRST_NORM / (np.sqrt(squares / self.data.example_sizes.sum()) or 1)
@@ -191,21 +199,24 @@ class Screening:
         return rounded(size * np.clip(offset, 1, 100))
 
     def lazy_output_scale(self, candidate: Screened) -> float:
-        """A γ at which the Gibbs measure of a candidate is near its best fit."""
-        factors = self._factors(candidate.model)
-        return lazy_output_scale(factors, self.prior, candidate.best, self.seed)
+        """A γ at which the Gibbs measure of a candidate is near its chosen fit."""
+        factors = self._factors(candidate.model, self.data)
+        return lazy_output_scale(factors, self.prior, candidate.chosen, self.seed)
 
-    def _factors(self, model: Network) -> Factors:
-        factors = self._unscaled(model)
+    def _factors(self, model: Network, data: Dataset) -> Factors:
+        factors = self._unscaled(model, data)
         pooling = factors.pooling
         if model.readout == "mean":
-            pooling = pooling / self.data.example_sizes[:, None]
+            pooling = pooling / data.example_sizes[:, None]
         return Factors(factors.types * np.float32(model.input_scale), pooling, model)
 
     def _screen(self, model: Network, is_finalist: bool) -> Screened:
-        factors, num_neurons = self._factors(model), _FINAL_NEURONS if is_finalist else _NUM_NEURONS
+        factors, valid = self._factors(model, self.data), None
+        if is_finalist and self.valid is not None:
+            valid = self._factors(model, self.valid[0]), self.valid[1]
         task = self.loss, self.data.labels, self.num_outputs
-        limit = LazyLimit(factors, self.prior, *task, num_neurons, self.seed)
+        num_neurons = _FINAL_NEURONS if is_finalist else _NUM_NEURONS
+        limit = LazyLimit(factors, self.prior, *task, num_neurons, self.seed, valid)
         fit_at = limit.fit if is_finalist or self.num_outputs == 1 else limit.least_squares
         dimension = reduced_dimension(self.prior, *factors.types.shape)
         size = np.clip(
@@ -220,17 +231,17 @@ class Screening:
         screened = Screened(
             model, tuple(limit.path(fit_at, max_noise)), max_points, is_limited=False
         )
-        return screened._replace(is_limited=bool(screened.best.noise >= max_noise))
+        return screened._replace(is_limited=bool(screened.chosen.noise >= max_noise))
 
-    def _unscaled(self, model: Network) -> Factors:
+    def _unscaled(self, model: Network, data: Dataset) -> Factors:
         """The factors with the sum readout and an input scale of 1."""
         return self._factors_of(
-            dataclasses.replace(model, readout="sum", input_scale=1, intercept=0)
+            dataclasses.replace(model, readout="sum", input_scale=1, intercept=0), data
         )
 
     @functools.cached_property
-    def _factors_of(self) -> Callable[[Network], Factors]:
-        return functools.cache(functools.partial(host_factors, data=self.data))
+    def _factors_of(self) -> Callable[[Network, Dataset], Factors]:
+        return functools.cache(host_factors)
 
 
 def rounded(value: Any) -> float:

@@ -38,6 +38,13 @@ _RICH_RATIO, _MAX_RICH_COST, _MAX_RICH_EXAMPLES = 4, 4e4, 2000
 # It seldom wins and is much harder to solve, so it first gets a trial with these limits.
 _TRIAL_LIMITS = {"max_points": 2**14, "num_particles": 2048, "max_moves": 4}
 _TOLERANCE, _MAX_MOVES = 0.05, 32
+_VALIDATED = (
+    "The validation set chose α·γ² for the finalists, so its scores are a little optimistic."
+)
+_LIMITED = (
+    "The risk still falls at the largest α·γ² that the solver can resolve. For a closer fit, raise "
+    "tolerance (--tolerance) or max_points (--max-points)."
+)
 
 
 class Candidate(NamedTuple):
@@ -90,6 +97,7 @@ def select_model(
     data: Dataset,
     *,
     key: jax.Array,
+    valid: Dataset | None = None,
     loss: Loss | str | Callable[[Any, Any], jax.Array] | None = None,
     prior: Prior = Gaussian(),  # noqa: B008
     network: type[Network] | str = GCN,
@@ -116,6 +124,9 @@ def select_model(
     Args:
         data: The training graphs or nodes, with classes or real targets.
         key: The source of all randomness.
+        valid: A validation set, whose risk then chooses the stiffness of the best network. Give one
+            if new examples will differ from the training set, as in a scaffold split: the
+            leave-one-out risk cannot see that, and favours too close a fit.
         loss: A smooth convex loss. By default logistic for two classes, softmax for more, and
             squared for real targets.
         prior: A `Gaussian` or `Uniform` prior that is centred at 0.
@@ -176,7 +187,9 @@ def select_model(
         optional(count)("max_points", max_points),
         len(data),
     )
-    screening = Screening(sample, template, frozenset(fixed), prior, base.loss, *limits, seed)
+    held_out = None if valid is None else _validation_sample(base, valid, generator)
+    task = sample, template, frozenset(fixed), prior, base.loss
+    screening = Screening(*task, *limits, seed, held_out)
     with Progress("Screening models", enabled=progress) as bar:
         screened = screening.run(bar)
 
@@ -203,11 +216,16 @@ def select_model(
         *(each.candidate for each in solved),
         *(_lazy_candidate(base, sample, each, ratio) for each in screened),
     )
+    notes = [
+        response.warning,
+        _VALIDATED if valid is not None and stiffness is None else None,
+        _LIMITED if screened[0].is_limited and not alpha else None,
+    ]
     return Selection(
         problem=problem,
         solution=solution,
         response=response,
-        table=_table(problem, candidates, response, screened[0].is_limited and not alpha),
+        table=_table(problem, candidates, notes),
         _candidates=candidates,
         _screened=tuple(screened),
     )
@@ -231,6 +249,17 @@ def _template(network: Any, fixed: dict[str, Any]) -> Network:
     return kind(**defaults | fixed)
 
 
+def _validation_sample(
+    base: Problem, valid: Any, generator: np.random.Generator
+) -> tuple[Dataset, np.ndarray]:
+    if not isinstance(valid, Dataset):
+        raise InputError(f"valid must be a GraphDataset or a NodeDataset, not {valid!r}.")
+    valid = labelled_part(valid)
+    if len(valid) > _MAX_SCREENED:
+        valid = valid[np.sort(generator.permutation(len(valid))[:_MAX_SCREENED])]
+    return valid, base.labels_of(valid)
+
+
 def _finalists(
     base: Problem,
     screening: Screening,
@@ -240,7 +269,7 @@ def _finalists(
     scale: float | None,
 ) -> tuple[Problem, Problem | None]:
     """The best network at its best stiffness; and at a smaller γ, if that is to be tried."""
-    stiffness = ratio * best.best.stiffness
+    stiffness = ratio * best.chosen.stiffness
 
     def at(scale: float) -> Problem:
         model = dataclasses.replace(best.model, output_scale=scale)
@@ -299,7 +328,7 @@ def _solve_if_better(problem: Problem, risk_to_beat: float, **options: Any) -> _
 
 
 def _lazy_candidate(base: Problem, sample: Dataset, each: Screened, ratio: float) -> Candidate:
-    fit, accuracy = each.best, None
+    fit, accuracy = each.chosen, None
     if sample.classes is not None:
         accuracy = float(np.mean(base.loss.predicted_label(fit.predictions) == sample.labels))
     figures = fit.risk, accuracy, fit.num_parameters
@@ -311,9 +340,7 @@ def candidates_of(selection: Selection) -> tuple[tuple[Candidate, ...], tuple[Sc
     return selection._candidates, selection._screened
 
 
-def _table(
-    problem: Problem, candidates: tuple[Candidate, ...], response: LinearResponse, is_limited: bool
-) -> Table:
+def _table(problem: Problem, candidates: tuple[Candidate, ...], remarks: list[str | None]) -> Table:
     is_standardised = any(each.model.feature_scaling for each in candidates)
     header = ["filter", "hops", "readout", "degrees", "scale", *["z-scores"] * is_standardised]
     header += ["α·γ²", "γ", "parameters", "risk"]
@@ -342,16 +369,11 @@ def _table(
         + " z-scores: whether the attributes are standardised." * is_standardised,
         "α·γ²: how closely the data are fitted. γ: the output scale; the smaller, the further the "
         "neurons move. parameters: their effective number.",
-        *filter(None, [response.warning]),
+        *filter(None, remarks),
     ]
     if problem.num_outputs > 1:
         notes.append(
             "least squares: a quick substitute for the lazy limit that only ranks the candidates."
-        )
-    if is_limited:
-        notes.append(
-            "The risk still falls at the largest α·γ² that the solver can resolve. For a closer "
-            "fit, raise tolerance (--tolerance) or max_points (--max-points)."
         )
     if flags := _flags(problem):
         notes.append(f"To repeat this model in any command: {flags}")

@@ -64,7 +64,8 @@ class Selector:
     def __init__(self):
         self.seen = []
 
-    def __call__(self, train):
+    def __call__(self, train, valid=None):
+        self.valid = valid
         self.seen.append(train.indices.tolist())
         problem, slope = problem_of(train), len(self.seen)
         problem.predict = lambda _, data: slope * (data.indices - 3.5)
@@ -75,11 +76,12 @@ class Selector:
 LABELS = [3, 7, 3, None, 7, 7, 3, 7, None]
 
 
-def test_only_the_training_part_reaches_the_selection_and_every_node_gets_a_row():
+def test_the_test_part_does_not_reach_the_selection_and_every_node_gets_a_row():
     data = nodes(LABELS, splits={"train": [4, 0, 3], "valid": [1, 2], "test": [5, 7, 8]})
     split = choose_split(data, None, default=0.5, key=jax.random.key(0))
     report = evaluate(select := Selector(), split, progress=False)
-    assert select.seen == [[0, 4]] and (report.valid.accuracy, report.test.accuracy) == (0.5, 1)
+    assert select.seen == [[0, 4]] and select.valid.indices.tolist() == [1, 2]
+    assert (report.valid.accuracy, report.test.accuracy) == (0.5, 1)
     rows = read(report.predictions_csv())
     assert [float(row["score"]) + 3.5 for row in rows] == [int(row["id"]) for row in rows]
     assert ",".join(row["set"] for row in rows) == "train,valid,valid,train,train,test,,test,test"

@@ -37,6 +37,33 @@ def test_least_squares_gives_the_leave_one_out_predictions_of_ridge_regression()
     np.testing.assert_allclose(fit.predictions, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("num_neurons", [16, 64])
+def test_the_validation_risk_is_that_of_ridge_regression(num_neurons):
+    data, prior = random_nodes(0, 60, num_features=2), mf.Gaussian()
+    targets = np.sin(np.asarray(data.graphs.nodes[:, 0], float))
+    train, valid = host_factors(MODEL, data[:40]), host_factors(MODEL, data[40:])
+    task = mf.Squared(), targets[:40], 1, num_neurons, 0, (valid, targets[40:])
+    fit = LazyLimit(train, prior, *task).fit(1e4)
+    features = [_random_features(each, prior, num_neurons, 0) for each in (train, valid)]
+    refit = Ridge(40 / 1e4, fit_intercept=False).fit(features[0], targets[:40])
+    expected = np.square(refit.predict(features[1]) - targets[40:]).mean() / 2
+    np.testing.assert_allclose(fit.valid_risk, expected, rtol=0.02)
+
+
+def test_a_validation_set_that_contradicts_the_training_set_chooses_a_looser_fit():
+    data = random_nodes(0, 60, num_features=2)
+    targets = np.sin(np.asarray(data.graphs.nodes[:, 0], float))
+    train, options = data.with_labels(targets)[:40], {"hops": (0,), "input_scale": 1.0}
+
+    def stiffness(sign):
+        valid = data.with_labels(sign * targets)[40:]
+        chosen = mf.select_model(train, key=KEY, valid=valid, alpha=1.0, progress=False, **options)
+        assert "The validation set chose" in str(chosen.table)
+        return chosen.problem.model.output_scale**2
+
+    assert stiffness(-1) < stiffness(1) / 30
+
+
 def test_a_node_classifier_uses_the_edges_and_standardises_its_features():
     drawn = mf.ContextualSBM(400, num_classes=3, num_features=2, homophily=0.95).generate(KEY)
     edges = np.column_stack([drawn.graphs.senders, drawn.graphs.receivers])
