@@ -58,7 +58,7 @@ def test_a_validation_set_that_contradicts_the_training_set_chooses_a_looser_fit
     def stiffness(sign):
         valid = data.with_labels(sign * targets)[40:]
         chosen = mf.select_model(train, key=KEY, valid=valid, alpha=1.0, progress=False, **options)
-        assert "The validation set chose" in str(chosen.table)
+        assert "The validation set chose" in " ".join(chosen.table.notes)
         return chosen.problem.model.output_scale**2
 
     assert stiffness(-1) < stiffness(1) / 30
