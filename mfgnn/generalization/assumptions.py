@@ -7,7 +7,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from mfgnn.arguments import count
 from mfgnn.errors import InputError
 from mfgnn.generalization.constants import FITTED_FEATURES, GRAPHS, Constants
 from mfgnn.measure.base import Measure
-from mfgnn.measure.problem import Problem
+from mfgnn.measure.problem import Problem, num_structures
 from mfgnn.model.networks import Network, activation_of
 from mfgnn.model.neuron import Neuron
 from mfgnn.status import is_failure
@@ -28,7 +28,7 @@ _UNVERIFIED = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Bound:
-    """A bound on the gap between the population risk and the training risk.
+    """A bound on the gap between the population risk and the training risk, or on the 0-1 error.
 
     A proved bound is a theorem whose hypotheses hold as far as a sample can show. Those about the
     population cannot be checked, and so do not change the status: that the graphs are independent,
@@ -48,6 +48,7 @@ class Bound:
         n: The sample size.
         constants: The constants of the problem.
         reason: Why it is not proved; otherwise empty.
+        quantity: What is bounded: the ``"gap"``, or for `pac_bayes` the ``"0-1 error"``.
     """
 
     name: str
@@ -59,6 +60,7 @@ class Bound:
     n: float
     constants: Constants
     reason: str = ""
+    quantity: Literal["gap", "0-1 error"] = "gap"
 
     @property
     def holds(self) -> str:
@@ -96,8 +98,9 @@ class Bound:
             "Assumes that the population stays within these limits of the data": limits,
             "Assumes that these features were not fitted to the training sample": features,
         }
+        reason = self.reason and f"It is not proved. {self.reason}"
         lines = (f"{note}: {', '.join(names)}." for note, names in notes.items() if names)
-        return "\n".join(filter(None, [self._statement(), self.reason, *lines]))
+        return "\n".join(filter(None, [self._statement(), *self._details(), reason, *lines]))
 
     def __repr__(self) -> str:
         return f"Bound({self._statement()})"
@@ -105,16 +108,24 @@ class Bound:
     def _statement(self) -> str:
         relation = "≤" if self.side == "upper" else "≥"
         error = f" ± {self.stderr:.2g}" if self.stderr else ""
-        return f"{self.name}: gap {relation} {self.value:.4g}{error} {self.holds}, {self.status}"
+        claim = f"{self.quantity} {relation} {self.value:.4g}{error} {self.holds}"
+        return f"{self.name}: {claim}, {self.status}"
+
+    def _details(self) -> list[str]:
+        """Further lines of `str`."""
+        return []
+
+
+AnyBound = TypeVar("AnyBound", bound=Bound)
 
 
 def assess(
-    bound: Bound,
+    bound: AnyBound,
     *,
     violated: Sequence[str] = (),
     unsupported: Sequence[str] = (),
     approximate: Sequence[str] = (),
-) -> Bound:
+) -> AnyBound:
     """The bound with its status and reason. Empty strings are ignored.
 
     Args:
@@ -176,6 +187,12 @@ def why_not_a_sample(problem: Problem, n: int | None) -> str:
     if n is None and np.any(np.asarray(problem.counts) % 1):
         return "The counts are not whole numbers, so they are weights and not a sample."
     return ""
+
+
+def why_chosen(problem: Problem) -> str:
+    """The proofs in expectation take the model and α as fixed before the sample was drawn."""
+    reason = "The model was chosen on the same examples, which the proof does not allow for."
+    return reason if num_structures(problem) else ""
 
 
 def why_unconverged(measure: Measure) -> str:

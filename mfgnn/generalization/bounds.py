@@ -1,8 +1,9 @@
 """Bounds on the generalization gap, with constants computed from the problem.
 
-`functional_derivative`, `kl_upper` and `kl_lower` hold in expectation; `rademacher` and
-`rademacher_kl` hold with high probability. Each returns a `Bound`, whose ``status`` says whether
-its proof applies. `comparison` and `authors_plug_in` reproduce the tables of Aminian et al. (2024).
+`leave_one_out`, `functional_derivative`, `kl_upper` and `kl_lower` hold in expectation;
+`pac_bayes`, `rademacher` and `rademacher_kl` hold with high probability. The first of each kind
+suits a model that learns. Each returns a `Bound`, whose ``status`` says whether its proof applies.
+`comparison` and `authors_plug_in` reproduce the tables of Aminian et al. (2024).
 """
 
 import dataclasses
@@ -11,6 +12,8 @@ import math
 from mfgnn.arguments import count
 from mfgnn.generalization.assumptions import Bound
 from mfgnn.generalization.constants import Constants, constants
+from mfgnn.generalization.leave_one_out import LeaveOneOutBound, leave_one_out
+from mfgnn.generalization.pac_bayes import CertifiedNetwork, PacBayesBound, pac_bayes
 from mfgnn.generalization.plug_in import authors_plug_in
 from mfgnn.generalization.rademacher import rademacher, rademacher_kl
 from mfgnn.generalization.stability import functional_derivative, kl_lower, kl_upper
@@ -18,14 +21,19 @@ from mfgnn.measure.problem import Problem
 
 __all__ = [
     "Bound",
+    "CertifiedNetwork",
     "ComparisonRow",
     "Constants",
+    "LeaveOneOutBound",
+    "PacBayesBound",
     "authors_plug_in",
     "comparison",
     "constants",
     "functional_derivative",
     "kl_lower",
     "kl_upper",
+    "leave_one_out",
+    "pac_bayes",
     "rademacher",
     "rademacher_kl",
 ]

@@ -19,6 +19,7 @@ from mfgnn.errors import warn
 from mfgnn.estimate import Estimate
 from mfgnn.generalization.refits import Batch
 from mfgnn.generalization.replicates import Replicates
+from mfgnn.generalization.response_matrix import ResponseMatrix
 from mfgnn.generalization.training_sample import (
     check_single_measure,
     integer_counts,
@@ -26,7 +27,8 @@ from mfgnn.generalization.training_sample import (
     require_finite,
     sample_mean,
 )
-from mfgnn.gibbs.sampled_measure import SampledMeasure, thinned
+from mfgnn.gibbs.measure import GibbsMeasure, thinned
+from mfgnn.gibbs.sampled_measure import SampledMeasure
 from mfgnn.graphs.generators import Source
 from mfgnn.learners.base import Fit, Learner
 from mfgnn.measure.base import Measure
@@ -43,13 +45,13 @@ _LARGEST_RANK = 4096
 # Particles used for the covariance. They add about 0.5% of noise to one fit's gap, and 1% to that
 # of a replicate, where it averages out.
 _FIT_PARTICLES, _REPLICATE_PARTICLES = 2**14, 2**12
+# The same for the points of a Gibbs measure.
+_FIT_POINTS = 2**17
 # The outputs of one particle on every graph cost about as much as predicting with this many.
 _OUTPUT_COST = 16
 _SKELETON_TOLERANCE = 1e-4
 # Beyond any of these limits, exact leave-one-out can differ by more than about 10%.
 _MIN_GRAPHS, _MAX_LEVERAGE, _MAX_DIVERGENCE, _MAX_TRUNCATION_ERROR = 10, 0.3, 1.0, 0.1
-# A value within this many rounding errors of zero is taken to be zero.
-_ROUNDING_ERRORS = 32
 _ADVICE = "Check it with k_fold or replace_one."
 
 
@@ -131,10 +133,7 @@ def linear_response(problem: Problem, measure: Measure) -> LinearResponse:
     # Without a mesh, as in `simulate`, so that the compilations of a run are reused.
     with jax.set_mesh(None):
         predictions, covariance = _moments(problem, measure)
-        for rank in _RANKS + (_LARGEST_RANK,) * (problem.num_outputs > 1):
-            response = _leave_one_out(problem, predictions, covariance, rank)
-            if not _needs_higher_rank(response, rank):
-                break
+        response, _ = response_on_host(problem, predictions, covariance)
     warning = None
     if reason := _why_inaccurate(response, counts):
         warning = f"The linear response is a poor approximation here: {reason}. {_ADVICE}"
@@ -252,7 +251,18 @@ def response_of(problem: Problem, measure: Measure, rank: int) -> Response:
     """The response of one replicate's fit. It can be traced."""
     with jax.default_matmul_precision("highest"):
         covariance = _thinned(measure, _REPLICATE_PARTICLES).covariance(problem.embedding)
-        return _leave_one_out(problem, measure.predict(problem.embedding), covariance, rank)
+        return _leave_one_out(problem, measure.predict(problem.embedding), covariance, rank)[0]
+
+
+def response_on_host(
+    problem: Problem, predictions: np.ndarray, covariance: Covariance
+) -> tuple[Response, ResponseMatrix]:
+    """The response of one fit, at the lowest rank that suffices."""
+    for rank in _RANKS + (_LARGEST_RANK,) * (problem.num_outputs > 1):
+        response, matrix = _leave_one_out(problem, predictions, covariance, rank)
+        if not _needs_higher_rank(response, rank):
+            break
+    return response, matrix
 
 
 def _moments(problem: Problem, measure: Measure) -> tuple[np.ndarray, Covariance]:
@@ -264,6 +274,8 @@ def _moments(problem: Problem, measure: Measure) -> tuple[np.ndarray, Covariance
         embedding = compress(embedding, cloud.params, _SKELETON_TOLERANCE, num_evaluations=work)
     elif isinstance(measure, SampledMeasure) and problem.num_outputs > 1:
         on_host = thinned(measure, _FIT_PARTICLES)
+    elif isinstance(measure, GibbsMeasure):
+        on_host = thinned(measure, _FIT_POINTS)
     predictions = require_finite(problem.predict(measure))
     return predictions, _thinned(on_host, _FIT_PARTICLES).covariance(embedding)
 
@@ -279,26 +291,15 @@ def _thinned(measure: Measure, size: int) -> Measure:
 
 def _leave_one_out(
     problem: Problem, predictions: Any, covariance: Covariance, rank: int
-) -> Response:
-    """Applies H = (K⁻¹ + diag(counts·d))⁻¹ by the Woodbury identity, with K ≈ U Uᵀ + diag(r)."""
+) -> tuple[Response, ResponseMatrix]:
     numpy, loss, labels = namespace(predictions), problem.loss, problem.labels
     counts = numpy.asarray(problem.counts, float)
     size, present = counts.sum(), counts > 0
     scale = problem.alpha / size
     slopes, curvatures = map(numpy.asarray, _derivatives(loss, predictions, labels))
-    factor, residual = _nystrom(covariance, numpy.repeat(counts, slopes.shape[1]), rank)
-    factor = numpy.sqrt(scale) * factor.reshape(*slopes.shape, -1)
-    residual = scale * residual.reshape(*slopes.shape, 1)
-    weights = counts[:, None, None] * curvatures
-    damping = blocks.inverse(blocks.identity_like(weights) + residual * weights)
-    factors = _woodbury_factors(factor, blocks.compose(weights, damping))
-    left, right = (blocks.compose(damping, each) for each in factors)
-
-    own, counted = damping * residual.mT, (counts[:, None] * slopes).ravel()
-    h_diagonal = numpy.where(present[:, None, None], own + blocks.compose(left, right.mT), 0)
-    through_others = left @ (counted @ right.reshape(len(counted), -1))
-    h_slopes = blocks.multiply(own, counted).reshape(slopes.shape) + through_others
-    h_slopes = numpy.where(present[:, None], h_slopes, 0)
+    matrix = ResponseMatrix.of(covariance, problem.alpha, counts, curvatures, rank)
+    h_diagonal = numpy.where(present[:, None, None], matrix.diagonal(), 0)
+    h_slopes = numpy.where(present[:, None], matrix.multiply(counts[:, None] * slopes), 0)
     shifts, influence = leave_one_out_shifts(h_diagonal, h_slopes, slopes, curvatures, size)
     divergences, shifts = scale * numpy.abs((slopes * shifts).sum(axis=1)), squeeze_outputs(shifts)
     terms = numpy.asarray(loss_change(loss, predictions, shifts, labels), float)
@@ -306,10 +307,9 @@ def _leave_one_out(
     typical = blocks.traces(blocks.compose(influence, influence)) / (numpy.abs(leverages) + 1e-30)
 
     # The diagonal residual is exact to first order, so the error is of the order of its square.
-    omitted = blocks.traces(numpy.abs(weights) * residual).sum()
     total = numpy.maximum(numpy.sum(counts * numpy.abs(leverages)), 1e-30)
-    truncation_error = numpy.minimum(omitted, omitted**2) / total
-    return Response(terms, shifts, leverages, typical, divergences, truncation_error)
+    truncation_error = numpy.minimum(matrix.omitted, matrix.omitted**2) / total
+    return Response(terms, shifts, leverages, typical, divergences, truncation_error), matrix
 
 
 def leave_one_out_shifts(
@@ -329,53 +329,6 @@ def leave_one_out_shifts(
 def _derivatives(loss: Loss, predictions: Any, labels: Any) -> tuple[jax.Array, jax.Array]:
     slopes, curvatures = loss.slope(predictions, labels), loss.curvature(predictions, labels)
     return expand_outputs(slopes), blocks.as_blocks(curvatures)
-
-
-def _nystrom(covariance: Covariance, weights: Any, rank: int) -> tuple[Any, Any]:
-    """U and r in a randomised Nyström approximation, Cov ≈ U Uᵀ + diag(r), exact on the diagonal.
-
-    It is most accurate on the graphs of large weight. The first product with the covariance finds
-    the leading directions. The second, with each direction on its own, keeps the eigenvalues that
-    float32 would lose beside the largest one.
-    """
-    numpy, size = namespace(weights), len(weights)
-    roots = numpy.sqrt(weights)[:, None]
-    # A fixed sketch: the result depends on it only within the tolerance.
-    sketch = np.random.default_rng(0).standard_normal((size, min(rank, size)), np.float32)
-    basis = roots * numpy.linalg.qr(roots * numpy.asarray(covariance @ (roots * sketch)))[0]
-    images, variances = numpy.asarray(covariance @ basis), numpy.asarray(covariance.diagonal())
-    noise = _ROUNDING_ERRORS * float(np.finfo(images.dtype).eps)
-
-    def inverse_root(values: Any, cutoff: float) -> Any:
-        kept = values > cutoff * values.max()
-        return kept / numpy.sqrt(numpy.where(kept, values, 1))
-
-    # The lower triangle is less accurate: it has the rounding errors of the largest images.
-    upper = numpy.triu(basis.T @ images)
-    scales = inverse_root(numpy.diag(upper), noise**2)
-    values, vectors = numpy.linalg.eigh(scales[:, None] * (upper + numpy.triu(upper, 1).T) * scales)
-    factor = (images * scales) @ (vectors * inverse_root(values, noise))
-    residual = variances - numpy.square(factor).sum(axis=1)
-    return factor, numpy.where(residual > noise * variances, residual, 0)
-
-
-def _woodbury_factors(factor: Any, weights: Any) -> tuple[Any, Any]:
-    """Two arrays like U with left·rightᵀ = U (I + Uᵀ W U)⁻¹ Uᵀ, for the blocks W.
-
-    U is examples × outputs × rank. A QR factorisation avoids squaring the condition number. The
-    correction is the identity unless a loss that is not convex gives W negative eigenvalues.
-    """
-    numpy, rank = namespace(factor), factor.shape[-1]
-    identity = numpy.eye(rank, dtype=factor.dtype)
-    roots = blocks.map_eigenvalues(lambda values: abs(values) ** 0.5, weights)
-    stacked = numpy.concatenate([blocks.compose(roots, factor).reshape(-1, rank), identity])
-    whitened = factor.reshape(-1, rank) @ numpy.linalg.inv(numpy.linalg.qr(stacked, mode="r"))
-    negative = blocks.map_eigenvalues(lambda values: values.clip(None, 0), weights)
-    left = whitened.reshape(factor.shape)
-    if numpy is np and negative.min() >= -1e-6 * abs(weights).max():
-        return left, left
-    correction = identity + 2 * whitened.T @ blocks.compose(negative, left).reshape(-1, rank)
-    return left, (whitened @ numpy.linalg.inv(correction)).reshape(factor.shape)
 
 
 def _needs_higher_rank(response: Response, rank: int) -> bool:

@@ -228,6 +228,8 @@ class Marginal(NamedTuple):
     log_weights: Any
     natural_params: Any
     """s at those points."""
+    groups: Any
+    """`Rule.groups`, or None if they are not known."""
     masses: PointMasses
 
     def natural_params_at(self, hidden: Any) -> Any:

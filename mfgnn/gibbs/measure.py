@@ -1,15 +1,16 @@
 """The Gibbs measure as users see it: predictions, samples, densities and divergences."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arguments import count, random_key
-from mfgnn.arrays import is_traced, namespace, only_if, pytree, static
+from mfgnn.arrays import is_traced, namespace, only_if, pytree, static, take
 from mfgnn.embedding.base import Embedding, by_example, expand_outputs
 from mfgnn.embedding.matrices import (
     HostMatrix,
@@ -21,6 +22,7 @@ from mfgnn.embedding.matrices import (
 from mfgnn.errors import InputError
 from mfgnn.gibbs.importance_sampling import rejection_sample
 from mfgnn.gibbs.marginal import ExponentialFamily, Marginal, PointMasses
+from mfgnn.gibbs.rules import thin
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.schema import Schema
 from mfgnn.measure.base import Measure, embedding_for, predict_in_parts
@@ -54,7 +56,7 @@ class GibbsMeasure(Measure):
     """
 
     _arrays: tuple[Any, ...]
-    """The fields of `Marginal` from ``types`` to ``natural_params``."""
+    """The fields of `Marginal` from ``types`` to ``groups``."""
     model: Network = static()
     prior: Gaussian | Uniform = static()
     schema: Schema | None = static()
@@ -200,8 +202,10 @@ class GibbsMeasure(Measure):
         Returns:
             Settings for JSON, and arrays.
         """
-        arrays = (np.asarray(array, np.float64) for array in self._arrays)
-        return stored_status(self), dict(zip(_STORED_NAMES, arrays, strict=True))
+        *others, groups = self._arrays
+        arrays = (np.asarray(array, np.float64) for array in others)
+        optional = {} if groups is None else {"groups": np.asarray(groups, np.int8)}
+        return stored_status(self), dict(zip(_STORED_NAMES, arrays, strict=True)) | optional
 
     @classmethod
     def from_stored(
@@ -226,18 +230,28 @@ class GibbsMeasure(Measure):
             The measure, on the host.
         """
         status = restored_status(settings)
-        leaves = tuple(
+        leaves: tuple[Any, ...] = tuple(
             arrays.get(name, np.zeros(())) if name == "offset" else arrays[name]
             for name in _STORED_NAMES
         )
+        leaves += (arrays.get("groups"),)
         return cls(leaves, model, ExponentialFamily.of(model, prior).prior, schema, status)
 
     def __repr__(self) -> str:
-        return f"GibbsMeasure({type(self.model).__name__}, {self._arrays[-2].shape[-1]:,} points)"
+        return f"GibbsMeasure({type(self.model).__name__}, {self._log_weights.shape[-1]:,} points)"
 
     @property
     def _masses(self) -> PointMasses:
         return marginal_of(self).masses
+
+    @property
+    def _log_weights(self) -> Any:
+        return self._arrays[-3]
+
+    def _on_points(self, chosen: np.ndarray, log_weights: np.ndarray) -> Self:
+        *shared, latent, _, natural_params, groups = self._arrays
+        arrays = *shared, latent[chosen], log_weights, *take((natural_params, groups), chosen)
+        return dataclasses.replace(self, _arrays=arrays)
 
     def _in_jax(self, argument: Any) -> bool:
         return namespace(self) is jnp or is_traced(argument)
@@ -284,7 +298,7 @@ def restored_status(settings: Mapping[str, Any]) -> int:
 
 def marginal_of(measure: GibbsMeasure) -> Marginal:
     """The law of the hidden weight, which is the form that the solver works with."""
-    *_, log_weights, natural_params = measure._arrays
+    *_, log_weights, natural_params, _ = measure._arrays
     if log_weights.ndim > 1:
         raise InputError("These are many measures from vmap: use them inside vmap as well.")
     family = ExponentialFamily(measure.model, measure.prior, math.prod(natural_params.shape[1:]))
@@ -296,6 +310,23 @@ def from_marginal(marginal: Marginal, schema: Schema | None, status: Any) -> Gib
     """The inverse of `marginal_of`. The code of the `Status` may be traced."""
     family, *arrays, _ = marginal
     return GibbsMeasure(tuple(arrays), family.model, family.prior, schema, status)
+
+
+def padded(measure: GibbsMeasure, size: int) -> GibbsMeasure:
+    """The same measure on this many points, of which the new ones have no weight."""
+    log_weights = measure._log_weights
+    longer = np.pad(log_weights, (0, size - len(log_weights)), constant_values=-math.inf)
+    return measure._on_points(np.minimum(np.arange(size), len(log_weights) - 1), longer)
+
+
+def thinned(measure: GibbsMeasure, size: int) -> GibbsMeasure:
+    """The measure on this many of its points, with about the same averages. It runs on the host."""
+    if len(measure._log_weights) <= size:
+        return measure
+    mass = np.asarray(measure._masses.mass)
+    chosen, new = thin(mass, size)
+    log_weights = measure._log_weights[chosen] + np.log(new / mass[chosen])
+    return padded(measure._on_points(chosen, log_weights), size)
 
 
 def numpy_generator(key: jax.Array) -> np.random.Generator:

@@ -128,9 +128,9 @@ class DualProblem(NamedTuple):
 
     def marginal(self, state: State, types: Any, unpool: Callable[[Any], Any]) -> Marginal:
         """The state as a density on all of latent space, where ``unpool`` multiplies by Pᵀ."""
-        on_rule = self.rule.latent, self.rule.log_weights, state.natural_params, state.masses
+        on_rule = self.rule.latent, self.rule.log_weights, state.natural_params, self.rule.groups
         coefficients, offset = self.family.ridge_terms(state.dual_variables, unpool)
-        return Marginal(self.family, types, coefficients, offset, *on_rule)
+        return Marginal(self.family, types, coefficients, offset, *on_rule, state.masses)
 
     def objective(self, state: State) -> Any:
         return state.risk + state.masses.kl / self.alpha

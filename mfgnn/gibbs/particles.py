@@ -295,7 +295,8 @@ class ParticleSolver:
         state, rule = sample.state, sample.dual.rule
         points = self._subspace.with_noise(rule.latent, self.generator)
         arrays = points, rule.log_weights, state.natural_params, state.dual_variables
-        support = Support(*arrays, problem.embedding, self._subspace.basis)
+        groups = rule.masks.argmax(axis=0).astype(np.int8)
+        support = Support(*arrays, problem.embedding, self._subspace.basis, groups)
         status = int(outcome.status)
         solution = GibbsSolution(
             measure=SampledMeasure(support, problem.model, problem.prior, problem.schema, status),

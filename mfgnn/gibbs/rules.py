@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mfgnn.arrays import namespace
+
 
 class Rule(NamedTuple):
     """E_π F(u) ≈ Σ exp(log_weights)·F(u), for functions F shaped like the measure it was made for.
@@ -25,6 +27,12 @@ class Rule(NamedTuple):
         owner = np.repeat(np.arange(len(latent)), [len(points) for points in latent])
         masks = np.vstack([np.concatenate(boundary), owner == np.arange(len(latent))[:, None]])
         return cls(np.concatenate(latent), np.concatenate(log_weights) - np.log(len(latent)), masks)
+
+    @property
+    def groups(self) -> Any:
+        """The masks as one number for each point: its rule r, or −1 − r on the boundary."""
+        owner = self.masks[1:].argmax(axis=0)
+        return namespace(owner).where(self.masks[0], -1 - owner, owner).astype("int8")
 
     def normalised(self) -> "Rule":
         """With weights for which each of the rules gives the prior a mass of exactly 1."""
@@ -52,6 +60,12 @@ class RuleSettings(NamedTuple):
     negligible: float
     """The mass that the rule may leave out."""
     generator: np.random.Generator
+
+
+def masks_of(groups: np.ndarray) -> np.ndarray:
+    """The inverse of `Rule.groups`."""
+    owner = np.where(groups < 0, -1 - groups, groups)
+    return np.vstack([groups < 0, owner == np.arange(owner.max() + 1)[:, None]])
 
 
 def thin(mass: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:

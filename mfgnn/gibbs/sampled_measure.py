@@ -1,9 +1,9 @@
 """The Gibbs measure that the particle solver returns: weighted particles, and their θ."""
 
+import dataclasses
 import functools
-import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,6 @@ from mfgnn.gibbs.measure import (
     restored_status,
     stored_status,
 )
-from mfgnn.gibbs.rules import thin
 from mfgnn.gibbs.subspace import complete, project
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.schema import Schema
@@ -55,6 +54,8 @@ class Support(NamedTuple):
     """The training examples, which give s at other points."""
     basis: Any = None
     """That of subspace.py, if the points are in its coordinates."""
+    groups: Any = None
+    """Each point's group, if it is known. Errors come from the spread between the groups."""
 
     def whole_points(self, chosen: Any = slice(None)) -> Any:
         return complete(self.points[chosen], self.basis)
@@ -121,7 +122,7 @@ class SampledMeasure(GibbsMeasure):
 
     def to_stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         support = self._support
-        arrays = {name: getattr(support, name) for name in (*_STORED_NAMES, "basis")}
+        arrays = {name: getattr(support, name) for name in (*_STORED_NAMES, "basis", "groups")}
         stored = {name: np.asarray(array) for name, array in arrays.items() if array is not None}
         settings = stored_status(self) | {"method": "particles"}
         return settings, stored | nest("examples", encode_embedding(support.embedding))
@@ -140,7 +141,9 @@ class SampledMeasure(GibbsMeasure):
         size = stored[-1].size // (schema.num_outputs if schema else 1)
         embedding = decode_embedding(model, part("examples", arrays), size)
         basis = arrays.get("basis")
-        measure = cls((*stored, embedding, basis), model, prior, schema, status)
+        measure = cls(
+            (*stored, embedding, basis, arrays.get("groups")), model, prior, schema, status
+        )
         dimension = (stored[0] if basis is None else basis).shape[1]
         if dimension != measure._density.dimension:
             raise InputError(
@@ -171,6 +174,15 @@ class SampledMeasure(GibbsMeasure):
     @property
     def _masses(self) -> PointMasses:
         return self._density.point_masses(self._support.log_weights, self._support.natural_params)
+
+    @property
+    def _log_weights(self) -> Any:
+        return self._support.log_weights
+
+    def _on_points(self, chosen: np.ndarray, log_weights: np.ndarray) -> Self:
+        points, _, natural_params, *rest, groups = self._support
+        support = Support(points[chosen], log_weights, natural_params[chosen], *rest)
+        return dataclasses.replace(self, _arrays=support._replace(groups=take(groups, chosen)))
 
     def _natural_params_at(self, points: Any) -> Any:
         support = self._support
@@ -206,29 +218,6 @@ class SampledMeasure(GibbsMeasure):
 def stored_class(settings: Mapping[str, Any]) -> type[GibbsMeasure]:
     """The class that decodes a stored measure."""
     return SampledMeasure if settings.get("method") == "particles" else GibbsMeasure
-
-
-def padded(measure: SampledMeasure, size: int) -> SampledMeasure:
-    """The same measure on this many points, of which the new ones have no weight."""
-    log_weights = measure._support.log_weights
-    longer = np.pad(log_weights, (0, size - len(log_weights)), constant_values=-math.inf)
-    return _on_points(measure, np.minimum(np.arange(size), len(log_weights) - 1), longer)
-
-
-def thinned(measure: SampledMeasure, size: int) -> SampledMeasure:
-    """The measure on this many of its points, with about the same averages. It runs on the host."""
-    mass = np.asarray(measure._masses.mass)
-    if len(mass) <= size:
-        return measure
-    chosen, new = thin(mass, size)
-    log_weights = measure._support.log_weights[chosen] + np.log(new / mass[chosen])
-    return padded(_on_points(measure, chosen, log_weights), size)
-
-
-def _on_points(measure: SampledMeasure, chosen: np.ndarray, log_weights: Any) -> SampledMeasure:
-    points, _, natural_params, *rest = measure._support
-    support = Support(points[chosen], log_weights, natural_params[chosen], *rest)
-    return SampledMeasure(support, measure.model, measure.prior, measure.schema, measure._status)
 
 
 @functools.lru_cache(maxsize=64)

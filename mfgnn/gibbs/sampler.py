@@ -198,6 +198,7 @@ def as_marginal(reweighter: Reweighter, sample: Weighted) -> Marginal | None:
         sample.points.astype(np.float64),
         log_weights,
         natural,
+        None,
         family.point_masses(log_weights, natural),
     )
 

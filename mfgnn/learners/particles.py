@@ -9,10 +9,9 @@ import numpy as np
 from mfgnn.arguments import count, optional, positive_finite
 from mfgnn.arrays import is_traced, next_power_of_two
 from mfgnn.errors import InputError, warn
-from mfgnn.gibbs.measure import numpy_generator
+from mfgnn.gibbs.measure import numpy_generator, padded
 from mfgnn.gibbs.newton import check_convex
 from mfgnn.gibbs.particles import DEFAULT_MAX_MOVES, ParticleSolver, check_particle_options
-from mfgnn.gibbs.sampled_measure import padded
 from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.learners.base import Fit, FitKind, Learner
 from mfgnn.measure.problem import Problem, check_problem

@@ -71,6 +71,8 @@ class Problem:
         the mean-field regime", ICML 2024.
     """
 
+    _num_structures: int | None = None
+
     def __init__(
         self,
         data: Dataset,
@@ -396,13 +398,29 @@ def resample(problem: Problem, **changes: Any) -> Problem:
             kept.pop("counts", None)
         rebuilt = object.__new__(Problem)
         rebuilt._build(**kept, **changes)
-        return rebuilt
+        return rebuilt if "data" in changes else as_chosen(rebuilt, problem._num_structures)
     checks: dict[str, Callable[[Any], Any]] = {
         "alpha": _checked_alpha,
         "prior": lambda prior: _checked_prior(prior, problem.model, problem.schema),
         "counts": lambda counts: _checked_counts(counts, len(problem.labels)),
     }
     return problem._with(**{name: checks[name](value) for name, value in changes.items()})
+
+
+def as_chosen(problem: Problem, num_structures: int | None) -> Problem:
+    """The problem with a record, for the bounds, that its model was chosen on its own examples.
+
+    Args:
+        problem: The problem.
+        num_structures: How many networks the search could have returned on any sample, apart from
+            their scales and their degree bins.
+    """
+    return problem._with(_num_structures=num_structures)
+
+
+def num_structures(problem: Problem) -> int | None:
+    """The record of `as_chosen`, or None."""
+    return problem._num_structures
 
 
 def with_embedding(problem: Problem, embedding: Embedding) -> Problem:

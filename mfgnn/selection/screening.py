@@ -153,6 +153,16 @@ class Screening:
             rescale(best, is_finalist=True)
         return [found[model] for model in sorted(ranked(), key=lambda x: x not in finalists)]
 
+    @property
+    def num_structures(self) -> int:
+        """The networks that `run` can reach on any sample, apart from scales and degree bins."""
+        structures = self._structures()
+        doubled = sum(each.get("hops") == (2,) for each in structures) * int(
+            math.log2(_MAX_HOP / 2)
+        )
+        may_standardise = "feature_scaling" not in self.fixed and self.template.feature_scaling
+        return (len(structures) + doubled) * (2 if may_standardise else 1)
+
     def _deeper(self, model: Network) -> Network:
         """The network with its only hop doubled, or itself."""
         first, *others = model.hops

@@ -19,7 +19,7 @@ from mfgnn.gibbs.particles import check_particle_options
 from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.gibbs.solver import solve_gibbs
 from mfgnn.graphs.base import Dataset
-from mfgnn.measure.problem import Problem, labelled_part, resample
+from mfgnn.measure.problem import Problem, as_chosen, labelled_part, resample
 from mfgnn.model.losses import Loss
 from mfgnn.model.networks import GCN, NETWORKS, Network
 from mfgnn.model.priors import Gaussian, Prior, Uniform
@@ -210,6 +210,7 @@ def select_model(
         solved.append(_solve_if_better(rich, solved[0].candidate.risk, **options))
     solved.sort(key=lambda each: (not each.solution.converged, each.candidate.risk))
     problem, solution, response, _ = solved[0]
+    problem = as_chosen(problem, screening.num_structures)
     if not solution.converged:
         warn(solution.message, ConvergenceWarning)
     candidates = (
