@@ -22,7 +22,7 @@ def measure(source: str, quick: bool) -> list[dict[str, Any]]:
     """One whole command with no flags, and then nested cross-validation of each method."""
     data = mf.load(source)
     num_folds = 2 if quick else 10 if len(data) <= MAX_GRAPHS_FOR_TEN_FOLDS else 5
-    command = "fit", source, *(QUICK_FLAGS if quick else ())
+    command = "fit", source, "--no-bounds", *(QUICK_FLAGS if quick else ())
     seconds, gigabytes, summary = timed_command(*command)
     once = {"method": "mfgnn fit, one split", "accuracy %": 100 * summary["test_accuracy"]}
     once |= {"seconds": seconds, "peak GB": gigabytes, "unconverged": 1 - summary["converged"]}

@@ -24,8 +24,13 @@ NEAR_LIMIT = 0.2
 ESTIMATES = {"held_out": "held-out", "linear_response": "linear response"}
 
 
-def sample_gaps(problem: mf.Problem) -> Callable[[jax.Array, int], dict[str, Any]]:
-    """Measures a sample from the problem's examples, with replacement. Its true risk is known."""
+def sample_gaps(
+    problem: mf.Problem, more: Callable[..., dict[str, Any]] = lambda *_: {}
+) -> Callable[[jax.Array, int], dict[str, Any]]:
+    """Measures a sample from the problem's examples, with replacement. Its true risk is known.
+
+    ``more`` takes the sample's problem, its solution and the key, and returns further figures.
+    """
     data = problem.data
 
     def solve(problem: mf.Problem) -> tuple[mf.GibbsSolution, np.ndarray, Any]:
@@ -39,7 +44,7 @@ def sample_gaps(problem: mf.Problem) -> Callable[[jax.Array, int], dict[str, Any
 
     def measure(key: jax.Array, n: int) -> dict[str, Any]:
         counts = numpy_rng(key).multinomial(n, np.full(len(data), 1 / len(data)))
-        found, losses, response = solve(problem.replace(counts=counts))
+        found, losses, response = solve(sample := problem.replace(counts=counts))
         # The gap of the population's own solution has mean zero, and most of the same noise.
         excess = losses - optimal_losses
         return {
@@ -48,7 +53,7 @@ def sample_gaps(problem: mf.Problem) -> Callable[[jax.Array, int], dict[str, Any
             "parameters": response.leverages @ counts,
             "accuracy": np.mean(found.predictions * data.labels > 0),
             "unconverged": int(not found.converged),
-        }
+        } | more(sample, found, key)
 
     return measure
 

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import tyro
 from matplotlib.figure import Figure
@@ -16,10 +17,10 @@ from mfgnn.report.tables import Table
 from mfgnn.storage.atomic import write_text
 
 
-def default_data() -> str:
-    """PROTEINS: the copy under $MFGNN_DATA if that is set, or else the download."""
+def default_data(name: str = "PROTEINS") -> str:
+    """A TU data set: the copy under $MFGNN_DATA if that is set, or else the download."""
     folder = os.environ.get("MFGNN_DATA")
-    return str(Path(folder, "tu", "PROTEINS")) if folder else "PROTEINS"
+    return str(Path(folder, "tu", name)) if folder else name
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,10 +56,10 @@ def report(
     print(f"Results are in {folder}")
 
 
-def run(main: Callable[[Options], object]) -> None:
+def run(main: Callable[[Any], object], flags: type[Options] = Options) -> None:
     """Call a script's ``main`` with the flags of the command line."""
     description = sys.modules[main.__module__].__doc__
-    status = run_command(lambda: tyro.cli(Options, description=description), main)
+    status = run_command(lambda: tyro.cli(flags, description=description), main)
     if status == INTERRUPTED:
         notify("Run the same command to resume.")
     if status:

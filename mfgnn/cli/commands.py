@@ -251,7 +251,7 @@ class Gap(ProblemOptions):
     steps: int | None = None
     """The number of steps, with --learner langevin; by default chosen by a pilot run."""
     delta: float = 0.05
-    """The probability with which a Rademacher bound may fail."""
+    """The probability with which a Rademacher or PAC-Bayes bound may fail."""
     form: str = "pooled"
     """How the bounds limit the filter under a uniform prior: pooled, filter_norm, degree_ratio."""
 

@@ -71,6 +71,10 @@ class Fit(TestSetOptions):
     """The particles that the solver moves; by default 4,096, and more where needed."""
     max_moves: int = 32
     """The maximum number of moves of the solver's particles between two values of α."""
+    no_bounds: bool = False
+    """Leave out the bounds on the gap and the 0-1 error, which take up to about half a minute."""
+    delta: float = 0.05
+    """The probability with which a Rademacher or PAC-Bayes bound may fail."""
     devices: int | None = None
     """How many CPU devices to use; by default one for each core."""
 
@@ -84,17 +88,20 @@ class Fit(TestSetOptions):
             self._fit()
 
     def _fit(self) -> None:
+        from mfgnn.generalization.assumptions import checked_delta
         from mfgnn.saving import encode as encode_result
         from mfgnn.selection.report import evaluate
         from mfgnn.storage.archive import archive_bytes
 
         mesh = mf.use_cpu_cores(self.devices)
-        split_key, fit_key = self.keys(2)
+        (split_key, fit_key, bound_key), delta = self.keys(3), checked_delta(self.delta)
         split = self._split(self.load(), split_key)
         select = functools.partial(self._select, key=fit_key, mesh=mesh)
         # The tables say whether each solve converged.
         with warnings.catch_warnings(action="ignore", category=mf.ConvergenceWarning):
             report = evaluate(select, split, progress=not self.quiet)
+        if not self.no_bounds:
+            report = report.with_bounds(delta=delta, key=bound_key, progress=not self.quiet)
 
         def files() -> dict[str, bytes]:
             return {

@@ -189,10 +189,10 @@ def why_not_a_sample(problem: Problem, n: int | None) -> str:
     return ""
 
 
-def why_chosen(problem: Problem) -> str:
-    """The proofs in expectation take the model and α as fixed before the sample was drawn."""
+def why_chosen(problem: Problem, n: int | None = None) -> str:
+    """Most proofs take the model as fixed before the sample. With ``n=`` that is another one."""
     reason = "The model was chosen on the same examples, which the proof does not allow for."
-    return reason if num_structures(problem) else ""
+    return reason if n is None and num_structures(problem) else ""
 
 
 def why_unconverged(measure: Measure) -> str:

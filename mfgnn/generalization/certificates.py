@@ -23,7 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arrays import pytree, static
-from mfgnn.embedding.base import expand_outputs, squeeze_outputs
+from mfgnn.embedding.base import expand_outputs, squeeze_outputs, sum_outputs
 from mfgnn.embedding.devices import jit_wide
 from mfgnn.embedding.matrices import FeatureMatrix
 from mfgnn.generalization.response_matrix import ResponseMatrix
@@ -49,10 +49,10 @@ class Primal(NamedTuple):
 
     point: Point
     natural_params: Any
+    log_partitions: Any
+    """ψ(s) at each point."""
+    mass: Any
     first_moments: Any
-    log_normaliser: Any
-    shares: Any
-    """The mass of each of the rule's masks."""
 
 
 class Certificate(NamedTuple):
@@ -141,11 +141,10 @@ class Integrals:
     solution: Primal
     density: Density = static()
 
-    def moved(self, start: Primal, dual_variables: Any) -> tuple[Any, PointMasses]:
-        """The change in s, and the measure at θ. A small change keeps its relative precision."""
+    def change(self, start: Primal, dual_variables: Any) -> Any:
+        """How far s moves on the way to θ. A small change keeps its relative precision."""
         step = self.unit * (dual_variables - start.point.dual_variables)
-        change = self.features.rmatvec(step.ravel().astype("float32")).astype(float)
-        return change, self.density.point_masses(self.log_weights, start.natural_params + change)
+        return self.features.rmatvec(step.ravel().astype("float32")).astype(float)
 
 
 def _for_tiles(function: Callable[..., Any], num_shared: int = 1) -> Callable[..., Any]:
@@ -163,12 +162,13 @@ def _for_tiles(function: Callable[..., Any], num_shared: int = 1) -> Callable[..
 def integrate(integrals: Integrals, dual_variables: Any) -> Primal:
     """The measure at θ."""
     solution = integrals.solution
-    change, masses = integrals.moved(solution, dual_variables)
+    natural_params = solution.natural_params + integrals.change(solution, dual_variables)
+    cumulants = integrals.density.cumulants(natural_params)
+    masses = PointMasses.of(integrals.log_weights, natural_params, *cumulants)
     moments = masses.first_moments
     shift = integrals.features.matvec((moments - solution.first_moments).astype("float32"))
     point = Point(dual_variables, solution.point.predictions + shift.reshape(dual_variables.shape))
-    natural_params, shares = solution.natural_params + change, integrals.masks @ masses.mass
-    return Primal(point, natural_params, moments, masses.log_normaliser, shares)
+    return Primal(point, natural_params, sum_outputs(cumulants[0]), masses.mass, moments)
 
 
 @_for_tiles
@@ -241,17 +241,21 @@ def certify(
         model, counts, near._replace(dual_variables=near[0].at[index].add(tilt))
     )
     slopes = losses.slopes(predictions)
-    change, masses = integrals.moved(primal, (-counts * slopes).at[index].add(-tilt))
-    kl = masses.log_normaliser - primal.log_normaliser - (primal.first_moments * change).sum()
+    change = integrals.change(primal, (-counts * slopes).at[index].add(-tilt))
+    # In this form a KL far below the rounding error of log Z is still accurate.
+    log_partitions = integrals.density.log_partition(primal.natural_params + change)
+    gains = primal.mass * jnp.expm1(log_partitions - primal.log_partitions)
+    kl = jnp.log1p(gains.sum()) - (primal.first_moments * change).sum()
+    moved = (gains - gains.sum() * primal.mass) / (1 + gains.sum())
     rise = (counts * (losses.values(own) - losses.values(predictions))).sum()
     bregman = rise - (counts * slopes * (own - predictions)).sum()
 
     # At fixed θ̃ the dual value moves with log Z. The primal moves with the solution itself.
     residual = primal.point.dual_variables + counts * losses.slopes(own)
-    deviations = (primal.shares - integrals.masks @ masses.mass) / integrals.unit
+    deviations = -integrals.masks @ moved / integrals.unit
     deviations -= jnp.tensordot(integrals.deviations, residual)
     lower = tilt @ own[index] - kl / integrals.unit - bregman
-    return Certificate(lower, deviations, masses.effective_sample_size)
+    return Certificate(lower, deviations, 1 / jnp.square(primal.mass + moved).sum())
 
 
 def _invert_slopes(model: LocalModel, counts: Any, near: Point) -> Any:

@@ -37,9 +37,11 @@ from mfgnn.progress import Progress
 # Entries of examples × points in one tile, and the most examples in it.
 _TILE_ENTRIES, _MAX_TILE = 2**23, 128
 _MAX_ROUNDS, _MIN_POINTS = 12, 1024
-# A tighter bound would leave no margin for errors that are only estimated. It aims no closer than
-# this share of the tolerance, relative to the shift; or than this, relative to the predictions.
-_SLACK_SHARE, _MIN_SLACK = 0.25, 1e-5
+# A tighter bound would leave no margin for errors that are only estimated. So its slack is kept
+# near this share of the tolerance, relative to the shift of the prediction.
+_SLACK_SHARE = 0.25
+# The relative rounding error of a sum in float64. A tabulated ψ is rounded as if of this size.
+_ROUNDING, _TABLE_SCALE = 4e-15, 1e-3
 # An integral is trusted if it keeps this many effective points, or this share of the solution's.
 _MIN_SAMPLE_SIZE, _MIN_SAMPLE_SHARE = 100, 0.25
 # A measure is not optimal if a prediction is this far from the optimum's, beyond its error.
@@ -73,6 +75,7 @@ class LeaveOneOutBound(Bound):
         error: The bound on the leave-one-out 0-1 error; None for real targets.
         estimate: An estimate of the leave-one-out gap itself, which shows how tight the bound is.
         integration_error: The part of ``value`` that allows for the error of the integrals.
+        num_examined: n, or ``max_examples`` if that is smaller.
         num_refinements: How much of the budget was spent.
         terms: The most that an example's loss can rise if one copy of it is left out.
         shares: Each example's part of ``value``. They add up to it, and are 0 in place of NaN.
@@ -84,6 +87,7 @@ class LeaveOneOutBound(Bound):
     error: float | None = None
     estimate: float = math.nan
     integration_error: float = math.nan
+    num_examined: int = 0
     num_refinements: int = 0
     terms: np.ndarray | None = None
     shares: np.ndarray | None = None
@@ -225,9 +229,8 @@ class _Search:
         state, counts = rule.state, np.asarray(problem.counts, float)
         predictions = by_example(state.predictions, len(counts))
         response, matrix = response_on_host(problem, predictions, rule.covariance)
-        self.scale = float(prediction_scale(state))
         mismatch = rule.mismatch - 2 * _error(rule.deviations.T)
-        self.mismatch = float(mismatch.max()) / self.scale
+        self.mismatch = float(mismatch.max() / prediction_scale(state))
         # Examples of like leverage need as many iterations, so they share a tile.
         self.indices = np.flatnonzero(examined)[np.argsort(-response.leverages[examined > 0])]
         self.counts, self.worst_case = examined[self.indices], worst_case.select(self.indices)
@@ -236,8 +239,12 @@ class _Search:
         shape, unit = matrix.own.shape[:2], float(problem.alpha) / counts.sum()
         point = Point(state.dual_variables.reshape(shape) / unit, state.predictions.reshape(shape))
         masses, masks = state.masses, rule.masks.astype(float)
-        on_rule = state.natural_params, masses.first_moments, masses.log_normaliser
-        solution = Primal(point, *on_rule, masks @ masses.mass)
+        log_partitions = rule.density.log_partition(state.natural_params)
+        on_rule = state.natural_params, log_partitions, masses.mass, masses.first_moments
+        solution = Primal(point, *on_rule)
+        largest = (masses.mass @ abs(log_partitions) + _TABLE_SCALE) / unit
+        self.rounding = _ROUNDING * (largest + counts.sum() * abs(state.risk))
+        """The rounding error of the right-hand side of a certificate."""
         self.point, self.deviations = point, rule.deviations.reshape(-1, *shape)
         model = LocalModel.of(
             Losses(np.asarray(problem.labels, float), counts, problem.loss), matrix
@@ -305,13 +312,12 @@ class _Search:
         optimum, decrease = self._minimise(padded, primal.point)
         # The slack is ε/λ + λ·v·H·v/2 for a primal point whose objective is ε above the least.
         responses = np.einsum("ikc,icd,ikd->ik", directions, self.own_responses[padded], directions)
-        responses = np.maximum(responses, 1e-12 * self.scale)
-        slack = np.sqrt(2 * np.asarray(decrease).clip(0)[:, None] * responses)
+        responses = np.maximum(responses, 1e-9 * self.own_responses.max() + 1e-30)
+        slack = np.sqrt(2 * (np.fmax(decrease, 0)[:, None] + self.rounding) * responses)
         own = np.asarray(optimum.predictions)[np.arange(self.tile), indices]
         estimates = np.einsum("ikc,ic->ik", directions, own)
         shifts = abs(estimates - self._fitted()[padded])
-        slack = np.fmax(slack, _SLACK_SHARE * self.tolerance * shifts)
-        strengths = np.fmax(slack, _MIN_SLACK * self.scale) / responses
+        strengths = np.fmax(slack, _SLACK_SHARE * self.tolerance * shifts) / responses
         found = []
         for tilts in (strengths[..., None] * directions).swapaxes(0, 1):
             near = self._minimise(padded, optimum, tilts)[0]
@@ -321,7 +327,9 @@ class _Search:
         lower, deviations, sizes = (np.stack(each, axis=1) for each in zip(*found, strict=True))
         needed = _MIN_SAMPLE_SHARE * self.rule.state.masses.effective_sample_size
         is_trusted = sizes >= min(needed, _MIN_SAMPLE_SIZE)
-        new = _Bounds(lower / strengths, deviations / strengths[..., None], is_trusted)
+        new = _Bounds(
+            (lower - self.rounding) / strengths, deviations / strengths[..., None], is_trusted
+        )
         new, old = take(new, slice(len(rows))), take(self.bounds, rows)
         is_better = np.where(
             new.is_trusted == old.is_trusted, new.score() > old.score(), new.is_trusted
@@ -367,6 +375,7 @@ class _Search:
             error=None if is_wrong is None else float(self.weights @ is_wrong),
             estimate=float(self.weights @ (worst_case.losses(self.estimates) - before)),
             integration_error=float(self.weights @ errors),
+            num_examined=int(self.counts.sum()),
             num_refinements=self.num_refinements,
             terms=for_all(terms),
             shares=for_all(self.weights * terms, 0.0),

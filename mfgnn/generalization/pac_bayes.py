@@ -25,6 +25,7 @@ from mfgnn.graphs.base import Dataset
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import (
     Problem,
+    as_chosen,
     check_host_problem,
     labelled_part,
     num_structures,
@@ -40,6 +41,9 @@ _SCALE_EXPONENTS, _INTERCEPT_EXPONENTS, _DEGREE_BINS = range(-10, 6), range(-1, 
 # Q differs from the prior in this many principal components of the features: first for every
 # prior, and then for the best.
 _SEARCH_RANK, _FINAL_RANK, _MAX_STEPS = 32, 128, 150
+
+# The features of all examples are held in memory, so a larger sample is cut to a random part.
+_MAX_EXAMPLES = 2**15
 
 _NOT_TWO_CLASSES = "PAC-Bayes bounds the 0-1 error here only for two classes."
 _NOT_BUILT_IN = "PAC-Bayes needs a GCN or an MPGNN, which is linear in its output weights."
@@ -165,7 +169,8 @@ def pac_bayes(
     and degree bins are rounded to fixed grids.
 
     Args:
-        problem: A `GCN` or an `MPGNN`, and examples of two classes.
+        problem: A `GCN` or an `MPGNN`, and examples of two classes. Of more than 32,768, that many
+            are drawn at random, and are the bound's ``n``.
         key: Draws the hidden weights. Choose it before you see a result.
         delta: The probability with which the bound may fail.
         width: h, the number of neurons.
@@ -191,6 +196,7 @@ def pac_bayes(
     """
     check_host_problem(problem)
     key, delta, width = random_key(key), checked_delta(delta), count("width", width)
+    problem = _within_limit(problem, key)
     num_priors, counts = count("num_candidates", num_candidates), np.asarray(problem.counts, float)
     known = dataclasses.replace(constants(problem), from_sample=fitted_features(problem))
     bound = PacBayesBound(
@@ -242,6 +248,17 @@ def kl_inverse(error: float, divergence: float) -> float:
     if not (error < highest and excess(highest) > 0):
         return 1.0
     return float(scipy.optimize.brentq(excess, error, highest))
+
+
+def _within_limit(problem: Problem, key: jax.Array) -> Problem:
+    """The problem, or a random part of it. Examples that were chosen blindly are still a sample."""
+    counts = np.asarray(problem.counts)
+    if len(counts) <= _MAX_EXAMPLES or np.any(counts % 1):
+        return problem
+    size, generator = min(_MAX_EXAMPLES, int(counts.sum())), numpy_generator(key)
+    counts = generator.multivariate_hypergeometric(counts.astype(int), size)
+    part = resample(problem, data=problem.data[counts > 0], counts=counts[counts > 0])
+    return as_chosen(part, num_structures(problem))
 
 
 def _networks_to_try(problem: Problem) -> tuple[Problem, list[float], int]:

@@ -15,6 +15,7 @@ from mfgnn.generalization.assumptions import (
     assess,
     checked_delta,
     sample_size,
+    why_chosen,
     why_not_a_sample,
     why_unbounded,
     why_unconverged,
@@ -72,7 +73,8 @@ def rademacher(
     )
     bound = Bound(name="Rademacher", value=value, delta=delta, n=size, constants=known)
     violated = why_unbounded(problem, known), why_not_a_sample(problem, n)
-    return assess(bound, violated=violated, approximate=[why_unverified(known)])
+    doubts = {"unsupported": [why_chosen(problem, n)], "approximate": [why_unverified(known)]}
+    return assess(bound, violated=violated, **doubts)
 
 
 def rademacher_formula(
@@ -131,7 +133,8 @@ def rademacher_kl(
     name = "Rademacher with measured KL"
     bound = Bound(name=name, value=value, delta=delta, n=size, constants=known)
     approximate.append(why_unverified(known))
-    return assess(bound, violated=violated, unsupported=[unsupported], approximate=approximate)
+    doubts = {"unsupported": [unsupported, why_chosen(problem, n)], "approximate": approximate}
+    return assess(bound, violated=violated, **doubts)
 
 
 def _kl_to_prior(

@@ -40,44 +40,53 @@ class OwnRule(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, measure: GibbsMeasure, max_points: int) -> "OwnRule":
-        """Thins the measure to at most this many points, and solves the problem again on them."""
-        density = density_of(problem.model, problem.prior, problem.schema)
-        risk, alpha = host_risk(problem.loss, problem.labels, problem.counts), float(problem.alpha)
-        # On the device, which is far quicker for a large rule, and precise enough for a start.
-        given = np.asarray(_predict(measure, problem.embedding), float).ravel()
-        measure = thinned(measure, max_points)
-        near = State(None, None, measure._masses, given, *risk(given))
-        start = -alpha * near.slopes
-        if isinstance(measure, SampledMeasure):
-            support = measure._support
-            points, groups = support.whole_points(), support.groups
-            # On a stiff problem, the slopes give θ far less accurately.
-            if support.dual_variables.shape == start.shape:
-                start = np.asarray(support.dual_variables, float)
-        else:
-            marginal = marginal_of(measure)
-            points, groups = marginal.latent, marginal.groups
-        masks = masks_of(np.arange(len(points)) % NUM_GROUPS if groups is None else to_host(groups))
-
-        reweighter = Reweighter(density, problem.embedding, risk, None, problem.num_outputs)
-        block = reweighter.block(
-            np.asarray(points, np.float32), np.asarray(measure._log_weights, float)
-        )
-        dual = reweighter.weigh([block], None).dual
-        dual = dual._replace(rule=dual.rule._replace(masks=masks), alpha=alpha)
-        first = Weighted((block,), dual, dual.at(start))
-        solved = reweighter.solve(first, alpha, _PRECISION, near=near)
+        reweighter, solved, given = on_its_points(problem, measure, max_points)
+        (block,), state, dual = solved.blocks, solved.state, solved.dual
         return cls(
-            density,
-            density.features(block.features),
+            reweighter.density,
+            reweighter.density.features(block.features),
             block.log_weights,
-            masks,
-            solved.state,
+            dual.rule.masks,
+            state,
             reweighter.deviations(solved).predictions,
-            solved.state.masses.covariance(dual.features),
-            abs(solved.state.predictions - given),
-            groups is not None,
+            state.masses.covariance(dual.features),
+            abs(state.predictions - given),
+            measure._arrays[-1] is not None,
         )
+
+
+def on_its_points(
+    problem: Problem, measure: GibbsMeasure, max_points: int
+) -> tuple[Reweighter, Weighted, np.ndarray]:
+    """Solves the problem on at most this many of the measure's points.
+
+    Returns:
+        The solver, the solution, and the measure's own predictions.
+    """
+    density = density_of(problem.model, problem.prior, problem.schema)
+    risk, alpha = host_risk(problem.loss, problem.labels, problem.counts), float(problem.alpha)
+    # On the device, which is far quicker for a large rule, and precise enough for a start.
+    given = np.asarray(_predict(measure, problem.embedding), float).ravel()
+    measure = thinned(measure, max_points)
+    near = State(None, None, measure._masses, given, *risk(given))
+    start = -alpha * near.slopes
+    if isinstance(measure, SampledMeasure):
+        support = measure._support
+        points, groups = support.whole_points(), support.groups
+        # On a stiff problem, the slopes give θ far less accurately.
+        if support.dual_variables.shape == start.shape:
+            start = np.asarray(support.dual_variables, float)
+    else:
+        marginal = marginal_of(measure)
+        points, groups = marginal.latent, marginal.groups
+    masks = masks_of(np.arange(len(points)) % NUM_GROUPS if groups is None else to_host(groups))
+
+    reweighter = Reweighter(density, problem.embedding, risk, None, problem.num_outputs)
+    block = reweighter.block(np.asarray(points, "float32"), np.asarray(measure._log_weights, float))
+    dual = reweighter.weigh([block], None).dual
+    dual = dual._replace(rule=dual.rule._replace(masks=masks), alpha=alpha)
+    first = Weighted((block,), dual, dual.at(start))
+    return reweighter, reweighter.solve(first, alpha, _PRECISION, near=near), given
 
 
 @jax.jit

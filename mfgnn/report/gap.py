@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from mfgnn.generalization.gap import checked_folds
 from mfgnn.generalization.refits import Tuned, fit_once, tuned
 from mfgnn.learners.base import Learner
 from mfgnn.measure.problem import Problem
+from mfgnn.report.bounds import LearningBounds, bound_summary, gap_table, is_vacuous, sampling_notes
 from mfgnn.report.scores import (
     Scores,
     accuracy_notes,
@@ -31,18 +32,6 @@ from mfgnn.report.splits import Split
 from mfgnn.report.style import COLORS, GREY, new_figure, plain, series
 from mfgnn.report.tables import Table
 
-# Keyed by the names of the estimators, and by `Bound.name`.
-_DESCRIPTIONS = {
-    "held-out": "test risk minus training risk",
-    "k-fold": "cross-validation risk minus training risk; its standard error is a heuristic",
-    "linear response": "a first-order approximation of leave-one-out, from one fit",
-    "replace-one": "the rise in a {example}'s loss when another {example} replaces it in training",
-    "lower bound through symmetrised KL": "from the KL between fits that differ in one {example}",
-    "upper bound through √KL": "from the KL between fits that differ in one {example}",
-    "functional derivative": "the bound of order α/n of Aminian et al. (2024)",
-    "Rademacher with measured KL": "the Rademacher bound at this fit's KL to the prior",
-    "Rademacher": "the bound of order √(α/n) of Aminian et al. (2024)",
-}
 _Z_95 = 1.96
 # The characters that fit above a panel whose rows have the longest names.
 _TITLE_WIDTH = 66
@@ -64,7 +53,7 @@ def measure_gap(
 
     ``draw_split`` takes a key, and splits the data set that ``population`` was made from.
     """
-    split_key, tune_key, fit_key, fold_key, sample_key = jax.random.split(key, 5)
+    split_key, tune_key, fit_key, fold_key, sample_key, bound_key = jax.random.split(key, 6)
     data, split = population.data, draw_split(split_key)
     # The problem holds only the labelled examples.
     position = np.cumsum(split.data.is_labelled) - 1
@@ -91,6 +80,8 @@ def measure_gap(
         "linear response": dataclasses.replace(gap.linear_response(problem, measure), **failed),
     }
     rademacher_kl = bounds.rademacher_kl(problem, measure, delta=delta, form=form)
+    options: Any = {"delta": delta, "key": bound_key, "progress": progress}
+    learning = LearningBounds.of(problem, measure, data[test], **options)
 
     fresh = gap.compare(
         population,
@@ -113,82 +104,16 @@ def measure_gap(
         one_sample=one_sample,
         fresh_samples=fresh_samples,
         num_replicates=num_replicates,
-        bounds=(lower, upper, functional_derivative, rademacher_kl, rademacher),
+        bounds=(
+            lower,
+            learning.leave_one_out,
+            upper,
+            functional_derivative,
+            rademacher_kl,
+            rademacher,
+        ),
+        learning=learning,
     )
-
-
-def sampling_notes(split: Split) -> list[str]:
-    """A caveat for a split that the command did not draw itself."""
-    if split.source != "files":
-        return []
-    return [
-        "The split of the files need not be a random sample. If it is not, its held-out gap "
-        "includes the shift between its parts, and the bounds do not apply to it. "
-        "--train-fraction draws a random split."
-    ]
-
-
-def is_vacuous(bound: Bound, zero_risk: float) -> bool:
-    """Whether a bound on the gap is too loose to show that any model has learned.
-
-    An upper bound is vacuous if it is at least ``zero_risk``, the risk of always predicting 0: even
-    at zero training risk, it allows a population risk as bad as that. This includes every bound
-    that is infinite, or at least the largest possible loss. A lower bound is vacuous if it is −∞.
-    """
-    return bool(bound.value >= zero_risk if bound.side == "upper" else bound.value == -math.inf)
-
-
-def gap_table(
-    estimates: Mapping[str, Estimate],
-    bounds: Sequence[Bound],
-    train: Scores,
-    notes: Sequence[str] = (),
-) -> Table:
-    """A row for each estimate and each bound, with notes that define them.
-
-    The name of an estimate is that of its estimator, and may go on after a comma.
-    """
-    n = len(train.labels)
-    rows: list[list[Any]] = [
-        [name, Estimate(estimate.value, estimate.stderr), n * estimate.value, "estimate", ""]
-        for name, estimate in estimates.items()
-    ]
-    for bound in bounds:
-        value = Estimate(bound.value, bound.stderr) if bound.stderr else bound.value
-        kind = f"{bound.side} bound, {bound.holds}, {bound.status}"
-        vacuous = "yes" if is_vacuous(bound, train.zero_risk) else "no"
-        rows.append([bound.name, value, n * bound.value, kind, vacuous])
-
-    names = dict.fromkeys(row[0].split(",")[0] for row in rows)
-    lines = [
-        f"{name}: {_DESCRIPTIONS[name].format(example=train.example_name)}."
-        for name in names
-        if name in _DESCRIPTIONS
-    ]
-    lines.append(
-        f"vacuous: an upper bound of at least {train.zero_risk:.4g}, the risk of predicting 0. It "
-        "cannot show that any model beats that prediction."
-    )
-    if (margin := train.zero_risk - train.risk) > 0:
-        lines[-1] += f" To show that this model does, a bound must be below {margin:.3g}."
-    lines += notes
-    lines += [
-        f"{name}: uses {failed} fit{'s' * (failed > 1)} that did not converge."
-        for name, estimate in estimates.items()
-        if (failed := estimate.unconverged)
-    ]
-    lines += dict.fromkeys(bound.reason for bound in bounds if bound.reason)
-    lines += dict.fromkeys(f"Population of the bounds: {bound.population}." for bound in bounds)
-    constants = bounds[-1].constants
-    if constants.failed:
-        lines.append(f"Assumptions that fail: {', '.join(constants.failed)}.")
-    if constants.from_sample:
-        lines.append(
-            f"Taken from the data: {', '.join(constants.from_sample)}. The bounds hold only for "
-            "populations within these constants, and features not fitted to the training set."
-        )
-    title = f"Generalization gap (population risk − training risk) ± standard error, n = {n:,}"
-    return Table(title, ["estimator or bound", "gap", "n × gap", "kind", "vacuous"], rows, lines)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -204,7 +129,8 @@ class GapReport:
         one_sample: The estimates from that split, by estimator.
         fresh_samples: The estimates from training sets drawn with replacement, by estimator.
         num_replicates: The number of those training sets.
-        bounds: The bounds, in the order of the table.
+        bounds: The bounds on the gap, in the order of the table.
+        learning: The leave-one-out and PAC-Bayes bounds of the one split.
     """
 
     problem: Problem
@@ -216,6 +142,7 @@ class GapReport:
     fresh_samples: dict[str, Estimate]
     num_replicates: int
     bounds: tuple[Bound, ...]
+    learning: LearningBounds
 
     def summary(self) -> dict[str, Any]:
         """The entries of ``summary.json``."""
@@ -226,26 +153,23 @@ class GapReport:
         def estimates(group: dict[str, Estimate]) -> dict[str, Any]:
             return {name: pick(e, "value", "stderr", "unconverged") for name, e in group.items()}
 
-        fields = ("value", "stderr", "side", "holds", "status", "reason", "failed", "from_sample")
         return {
             "n": len(self.train.labels),
             **split_summary(self.train, test=self.test),
             "one_sample": estimates(self.one_sample),
             "fresh_samples": estimates(self.fresh_samples),
-            "bounds": {
-                bound.name: pick(bound, *fields, "population")
-                | {"vacuous": is_vacuous(bound, self.train.zero_risk)}
-                for bound in self.bounds
-            },
+            "bounds": {bound.name: bound_summary(bound, self.train) for bound in self.bounds}
+            | self.learning.summary(self.train),
             "constants": dataclasses.asdict(self.bounds[0].constants),
         }
 
     def tables(self) -> list[Table]:
-        """Risk and accuracy on the one split, and then the gap."""
+        """Risk and accuracy on the one split, the bounds on its 0-1 error, and the gap."""
         rows = score_rows(self.train, self.test)
         notes = [*accuracy_notes(self.train), self.split.note()]
         return [
             Table(self._title(), ("one sample", "train", "test"), rows, notes),
+            *self.learning.error_tables(self.train, self.test),
             self.gap_table(),
         ]
 
@@ -279,6 +203,8 @@ class GapReport:
             title += (
                 f"\ntest accuracy {self.test.accuracy:.1%}, majority class {self.test.majority:.1%}"
             )
+            if math.isfinite(certified := self.learning.pac_bayes.value):
+                title += f"; PAC-Bayes certifies a network with {1 - certified:.1%}"
         else:
             title += f"\ntest rms error {self.test.rmse:.3g}"
         figure.suptitle(plain(title), fontsize=11)

@@ -12,7 +12,7 @@ from mfgnn.generalization import bounds, gap
 from mfgnn.generalization.bounds import Bound
 from mfgnn.graphs.base import Dataset
 from mfgnn.measure.problem import Problem
-from mfgnn.report.gap import gap_table, is_vacuous, sampling_notes
+from mfgnn.report.bounds import gap_table, is_vacuous, sampling_notes
 from mfgnn.report.plots import draw_margins, plot_cloud, plot_history
 from mfgnn.report.scores import (
     Scores,

@@ -2,14 +2,19 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import numpy as np
 
 from mfgnn.estimate import Estimate
+from mfgnn.generalization import bounds
+from mfgnn.generalization.bounds import Bound
 from mfgnn.graphs.base import Dataset
 from mfgnn.progress import Progress
+from mfgnn.report.bounds import LearningBounds, bound_summary, gap_table, sampling_notes
 from mfgnn.report.predictions import Columns, id_columns, label_columns, prediction_columns
 from mfgnn.report.scores import (
     Scores,
@@ -107,6 +112,8 @@ class FitReport:
         valid: The scores on the validation set, or None.
         test: The scores on the test set, those of the out-of-fold predictions, or None.
         folds: The folds, after cross-validation.
+        learning: The leave-one-out and PAC-Bayes bounds, or None.
+        bounds: The bounds on the gap, in the order of the table.
     """
 
     selection: Selection
@@ -116,6 +123,23 @@ class FitReport:
     valid: Scores | None = None
     test: Scores | None = None
     folds: tuple[Fold, ...] = ()
+    learning: LearningBounds | None = None
+    bounds: tuple[Bound, ...] = ()
+
+    def with_bounds(self, *, delta: float, key: jax.Array, progress: bool) -> "FitReport":
+        """The report with every bound that needs no refit."""
+        problem, measure = self.selection.problem, self.selection.measure
+        test = self.split.test if self.test and not self.folds else None
+        learning = LearningBounds.of(
+            problem, measure, test, delta=delta, key=key, progress=progress
+        )
+        on_gap = (
+            learning.leave_one_out,
+            bounds.functional_derivative(problem),
+            bounds.rademacher_kl(problem, measure, delta=delta),
+            bounds.rademacher(problem, delta=delta),
+        )
+        return dataclasses.replace(self, learning=learning, bounds=on_gap)
 
     @property
     def train(self) -> Scores:
@@ -161,6 +185,8 @@ class FitReport:
             "alpha": selection.problem.alpha,
             "flags": selection.flags,
             **{name: getattr(solution, name) for name in of_solution},
+            "bounds": {bound.name: bound_summary(bound, self.train) for bound in self.bounds}
+            | (self.learning.summary(self.train) if self.learning else {}),
             "candidates": [
                 candidate._asdict() | {"model": dataclasses.asdict(candidate.model)}
                 for candidate in candidates_of(selection)[0]
@@ -173,7 +199,7 @@ class FitReport:
         }
 
     def tables(self) -> list[Table]:
-        """The candidates, any folds, any confusion matrix, and the scores of the chosen model."""
+        """The candidates; any folds, bounds and confusion matrix; and the chosen model's scores."""
         columns, solution = self._columns(), self.selection.solution
         outcome = (
             "Solver:" if solution.converged else f"The solver did NOT converge ({solution.status})."
@@ -188,6 +214,7 @@ class FitReport:
         return [
             self.selection.table,
             *([self._fold_table()] if self.folds else []),
+            *self._bound_tables(),
             *confusion_tables(columns),
             Table(problem_title(self.selection.problem), ["", *columns], rows, notes),
         ]
@@ -239,6 +266,19 @@ class FitReport:
             "cross-validation" if self.folds else "test": self.test,
         }
         return {name: scores for name, scores in columns.items() if scores is not None}
+
+    def _bound_tables(self) -> list[Table]:
+        if self.learning is None:
+            return []
+        train, loss, estimates = self.train, self.selection.problem.loss, dict[str, Estimate]()
+        if self.test is not None and len(self.test.labels) > 1:
+            parts = (loss(each.predictions, each.labels) for each in (self.test, train))
+            tested, trained = map(Estimate.from_terms, parts)
+            gap = Estimate(tested.value - trained.value, math.hypot(tested.stderr, trained.stderr))
+            estimates["k-fold" if self.folds else "held-out"] = gap
+        estimates["linear response"] = self.selection.response
+        gaps = gap_table(estimates, self.bounds, train, sampling_notes(self.split))
+        return [gaps, *self.learning.error_tables(train, self.test)]
 
     def _fold_table(self) -> Table:
         scores, classes = (

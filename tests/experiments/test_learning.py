@@ -1,5 +1,6 @@
 """The quick size of each experiment on the particle solver and on models that learn."""
 
+import bounds_path
 import gap_learning
 import gap_nodes
 import numpy as np
@@ -51,3 +52,13 @@ def test_the_gap_of_a_node_task_falls_as_one_over_n_and_the_edges_help(quick):
     scaled = (means["linear_response"] * means["n"]).transpose("n", "filter").values
     assert scaled[-2] == pytest.approx(scaled[-1], rel=0.1)
     assert (means["accuracy"].sel(filter="rw") > means["accuracy"].sel(filter="none")).all()
+
+
+@pytest.mark.slow
+def test_the_leave_one_out_bound_stays_near_the_gap_where_the_others_do_not(tmp_path):
+    options = bounds_path.TwoSets(quick=True, data=str(write_triangles(tmp_path)), out=tmp_path)
+    (results,) = bounds_path.main(options)
+    ratios = results["leave_one_out"] / results["linear_response"]
+    assert ((ratios > 1) & (ratios < 3)).all() and (tmp_path / "figure.png").exists()
+    assert (results["functional_derivative"] > results["leave_one_out"]).all()
+    assert (results["pac_bayes"] > results["certified_error"]).all()
