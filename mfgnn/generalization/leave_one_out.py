@@ -159,8 +159,9 @@ def leave_one_out(
         ('proved', True)
 
     References:
-        Luntz and Brailovsky, "On estimation of characters obtained in statistical procedure of
-        recognition", Technicheskaya Kibernetica, 1969, for the expectation of leave-one-out.
+        Aminian, He, Reinert, Szpruch and Cohen, "Generalization error of graph neural networks in
+        the mean-field regime", ICML 2024, for the Gibbs measure and its gap. This bound is not in
+        the paper: the manual has its proof.
     """
     check_host_problem(problem)
     check_single_measure(problem, measure)

@@ -118,7 +118,8 @@ def test_near_the_prior_it_follows_the_closed_form_until_rounding(solved, alpha,
     counts, grid = np.asarray(problem.counts, float), Grid(problem)
     variances = np.square(grid.features) @ np.exp(grid.log_prior)
     gap = problem.alpha / counts.sum() * np.average(variances, weights=counts) / 4
-    assert gap < leave_one_out(problem, solve(problem), budget=0).value < factor * gap
+    measure = solve(problem.replace(alpha=1e-6))
+    assert gap < leave_one_out(problem, measure, budget=0).value < factor * gap
 
 
 def test_the_error_of_few_particles_is_carried_into_it(solved):

@@ -186,4 +186,3 @@ def test_matches_the_outside_reference(index, method, reference, data_folder):
         assert exact.objective < case["objective"] - 2e-4
         kl = exact.kl
     assert found.kl == pytest.approx(kl, abs=0.02 + 0.05 * kl)
-    print(rms(found.predictions - case["predictions"]), found.objective, found.kl, kl, gap.value)
