@@ -15,11 +15,15 @@ from regimes import network
 from stationary import load
 
 import mfgnn as mf
+from mfgnn.gibbs.newton import State, host_risk
+from mfgnn.gibbs.own_rule import on_its_points
+from mfgnn.gibbs.reweighting import Reweighter, Weighted
+from mfgnn.graphs.splits import numpy_rng
 from mfgnn.report.style import GREY, new_figure, plain, series
 
-FULL: dict[str, Any] = {"stiffness": [1e-4, 1e-2, 1, 1e2, 1e4, 1e5, 1e6], "seeds": 4, "width": 1024}
+FULL: dict[str, Any] = {"stiffness": [1e-4, 1e-2, 1, 1e2, 1e3, 1e4, 1e5], "seeds": 4, "width": 1024}
 QUICK: dict[str, Any] = {"stiffness": [1e-2, 1.0], "seeds": 2, "width": 64}
-OUTPUT_SCALE, MAX_EXAMPLES = 1000.0, 1024
+OUTPUT_SCALE, MAX_EXAMPLES, NUM_PAIRS = 1000.0, 1024, 6
 GAPS = {
     "held_out": "measured gap",
     "leave_one_out": "leave-one-out",
@@ -45,14 +49,46 @@ class TwoSets(Options):
     """The second data set. A quick run leaves it out."""
 
 
+def refit(reweighter: Reweighter, solved: Weighted, problem: mf.Problem) -> State:
+    """The solution for other counts and α on the same points, so that their noise cancels."""
+    counts, state = np.asarray(problem.counts), solved.state
+    risk = host_risk(problem.loss, problem.labels, counts)
+    dual = solved.dual._replace(risk=risk, alpha=problem.alpha)
+    start = dual.at(np.where(counts > 0, state.dual_variables, 0))
+    near = State(*state[:4], *risk(state.predictions))
+    first = dataclasses.replace(solved, dual=dual, state=start)
+    return (
+        dataclasses.replace(reweighter, risk=risk)
+        .solve(first, problem.alpha, 1e-4, near=near)
+        .state
+    )
+
+
+def divergences(sample: mf.Problem, solution: mf.GibbsSolution, key: jax.Array) -> np.ndarray:
+    """KL_sym to fits with one example replaced. Separate solves would differ by more than that."""
+    reweighter, solved, _ = on_its_points(sample, solution.measure, SOLVER["max_points"])
+    generator, counts, found = numpy_rng(key), np.asarray(sample.counts, int), []
+    for _ in range(NUM_PAIRS):
+        old, new = generator.multinomial(1, counts / counts.sum()), np.zeros_like(counts)
+        new[generator.integers(len(counts))] = 1
+        other = refit(reweighter, solved, sample.replace(counts=counts - old + new))
+        shift = other.predictions - solved.state.predictions
+        found.append(shift @ (other.dual_variables - solved.state.dual_variables))
+    return np.maximum(found, 0)
+
+
 def bounds_of(sample: mf.Problem, solution: mf.GibbsSolution, key: jax.Array) -> dict[str, Any]:
-    """The bounds that one fit gives."""
+    """The bounds that one fit gives. The upper one through the KL is κ·E √KL_sym."""
+    pairs = divergences(sample, solution, jax.random.fold_in(key, 2))
     limits: Any = {"max_examples": MAX_EXAMPLES, "key": jax.random.fold_in(key, 1)}
     bound = mf.bounds.leave_one_out(sample, solution.measure, progress=False, **limits)
     return {
         "leave_one_out": bound.value,
         "leave_one_out_error": bound.error,
         "not_proved": int(bound.status != "proved"),
+        "integration_error": bound.integration_error,
+        "kl_lower": bound.n / (2 * sample.alpha) * pairs.mean(),
+        "kl_upper": mf.bounds.constants(sample).lipschitz * np.sqrt(pairs).mean(),
         "functional_derivative": mf.bounds.functional_derivative(sample).value,
         "rademacher_kl": mf.bounds.rademacher_kl(sample, solution.measure).value,
         "rademacher": mf.bounds.rademacher(sample).value,
@@ -77,17 +113,12 @@ def measure_all(options: Options, share: tuple[int, int] | None = None) -> xarra
 
     def measure(key: jax.Array, stiffness: float) -> dict[str, Any]:
         problem = population.replace(alpha=stiffness / OUTPUT_SCALE**2)
-        learner = mf.Particles(tolerance=SOLVER["tolerance"], max_points=SOLVER["max_points"])
         with warnings.catch_warnings(action="ignore"):
             one_sample = sample_gaps(problem, bounds_of)
             rows = [
                 one_sample(each, n) | more for each, more in zip(keys, certified(), strict=True)
             ]
-            pairs = mf.gap.replace_one(
-                problem, learner, data, n=n, num_replicates=seeds, key=key, progress=False
-            )
         found: Any = {name: mf.Estimate.from_terms([x[name] for x in rows]) for name in rows[0]}
-        found |= {x: getattr(mf.bounds, x)(problem, pairs) for x in ("kl_lower", "kl_upper")}
         found["error"] = mf.Estimate(1 - found["accuracy"].value, found["accuracy"].stderr)
         figures = {name: each.value for name, each in found.items()}
         return figures | {f"{name}_stderr": each.stderr for name, each in found.items()}
@@ -100,7 +131,7 @@ def measure_all(options: Options, share: tuple[int, int] | None = None) -> xarra
 
 
 def table(results: xarray.Dataset) -> mf.Table:
-    names = [*GAPS, "linear_response", *ERRORS]
+    names = [*GAPS, "linear_response", "integration_error", *ERRORS]
     rows = [
         [name, *map(mf.Estimate, results[name].values, results[f"{name}_stderr"].values)]
         for name in names

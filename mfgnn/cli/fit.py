@@ -72,7 +72,7 @@ class Fit(TestSetOptions):
     max_moves: int = 32
     """The maximum number of moves of the solver's particles between two values of α."""
     no_bounds: bool = False
-    """Leave out the bounds on the gap and the 0-1 error, which take up to about half a minute."""
+    """Leave out the bounds on the gap and the 0-1 error, which can take as long as the fit."""
     delta: float = 0.05
     """The probability with which a Rademacher or PAC-Bayes bound may fail."""
     devices: int | None = None

@@ -35,6 +35,7 @@ from mfgnn.model.losses import Loss
 # The local model is solved until its residual would add this share to the right-hand side.
 _ACCURACY, _MAX_STEPS, _MIN_LENGTH = 0.01, 30, 1e-4
 _INVERSE_STEPS = 3
+_MAX_EXPONENT, _MIN_EXPONENT = 600.0, 20.0
 
 
 class Point(NamedTuple):
@@ -53,6 +54,8 @@ class Primal(NamedTuple):
     """ψ(s) at each point."""
     mass: Any
     first_moments: Any
+    kl: Any
+    """To the prior."""
 
 
 class Certificate(NamedTuple):
@@ -158,9 +161,11 @@ def _for_tiles(function: Callable[..., Any], num_shared: int = 1) -> Callable[..
     return jit_wide(mapped)
 
 
-@_for_tiles
-def integrate(integrals: Integrals, dual_variables: Any) -> Primal:
-    """The measure at θ."""
+@functools.partial(_for_tiles, num_shared=2)
+def integrate(
+    integrals: Integrals, losses: Losses, index: Any, dual_variables: Any
+) -> tuple[Primal, Any]:
+    """The measure at θ, and its objective without the example, less that of the solution."""
     solution = integrals.solution
     natural_params = solution.natural_params + integrals.change(solution, dual_variables)
     cumulants = integrals.density.cumulants(natural_params)
@@ -168,7 +173,13 @@ def integrate(integrals: Integrals, dual_variables: Any) -> Primal:
     moments = masses.first_moments
     shift = integrals.features.matvec((moments - solution.first_moments).astype("float32"))
     point = Point(dual_variables, solution.point.predictions + shift.reshape(dual_variables.shape))
-    return Primal(point, natural_params, sum_outputs(cumulants[0]), masses.mass, moments)
+    primal = Primal(
+        point, natural_params, sum_outputs(cumulants[0]), masses.mass, moments, masses.kl
+    )
+    rises = losses.values(point.predictions) - losses.values(solution.point.predictions)
+    return primal, (losses.counts_without(index) * rises).sum() + (
+        masses.kl - solution.kl
+    ) / integrals.unit
 
 
 @_for_tiles
@@ -242,10 +253,13 @@ def certify(
     )
     slopes = losses.slopes(predictions)
     change = integrals.change(primal, (-counts * slopes).at[index].add(-tilt))
-    # In this form a KL far below the rounding error of log Z is still accurate.
-    log_partitions = integrals.density.log_partition(primal.natural_params + change)
-    gains = primal.mass * jnp.expm1(log_partitions - primal.log_partitions)
-    kl = jnp.log1p(gains.sum()) - (primal.first_moments * change).sum()
+    log_ratios = integrals.density.log_partition(primal.natural_params + change)
+    log_ratios -= primal.log_partitions
+    # In this form a KL far below the rounding error of log Z is still accurate. The limits
+    # prevent an overflow and a sum of −1, and can only raise it.
+    offset = jnp.maximum(log_ratios.max() - _MAX_EXPONENT, 0)
+    gains = primal.mass * jnp.expm1(jnp.maximum(log_ratios - offset, -_MIN_EXPONENT))
+    kl = offset + jnp.log1p(gains.sum()) - (primal.first_moments * change).sum()
     moved = (gains - gains.sum() * primal.mass) / (1 + gains.sum())
     rise = (counts * (losses.values(own) - losses.values(predictions))).sum()
     bregman = rise - (counts * slopes * (own - predictions)).sum()

@@ -24,15 +24,17 @@ from mfgnn.generalization.assumptions import (
 from mfgnn.generalization.certificates import Integrals, LocalModel, Losses, Point, Primal
 from mfgnn.generalization.constants import Constants, constants, fitted_features
 from mfgnn.generalization.linear_response import response_on_host
-from mfgnn.generalization.training_sample import check_single_measure
+from mfgnn.generalization.training_sample import check_prior, check_single_measure
 from mfgnn.generalization.worst_case import WorstCase, worst_case_for
 from mfgnn.gibbs.density import MarginalDensity
 from mfgnn.gibbs.measure import GibbsMeasure, numpy_generator
 from mfgnn.gibbs.newton import STANDARD_ERRORS, prediction_scale
 from mfgnn.gibbs.own_rule import OwnRule
+from mfgnn.gibbs.sampled_measure import particle_sample_size
 from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem, check_host_problem
 from mfgnn.progress import Progress
+from mfgnn.status import Status
 
 # Entries of examples × points in one tile, and the most examples in it.
 _TILE_ENTRIES, _MAX_TILE = 2**23, 128
@@ -40,10 +42,14 @@ _MAX_ROUNDS, _MIN_POINTS = 12, 1024
 # A tighter bound would leave no margin for errors that are only estimated. So its slack is kept
 # near this share of the tolerance, relative to the shift of the prediction.
 _SLACK_SHARE = 0.25
+# A tilt moves the measure by at most this KL, so that it stays where the points are.
+_MAX_TILT_KL = 1.0
 # The relative rounding error of a sum in float64. A tabulated ψ is rounded as if of this size.
 _ROUNDING, _TABLE_SCALE = 4e-15, 1e-3
 # An integral is trusted if it keeps this many effective points, or this share of the solution's.
 _MIN_SAMPLE_SIZE, _MIN_SAMPLE_SHARE = 100, 0.25
+# Fewer effective particles can all miss a part of the measure, and then agree with each other.
+_MIN_PARTICLES = 2048
 # A measure is not optimal if a prediction is this far from the optimum's, beyond its error.
 _MAX_MISMATCH = 0.02
 
@@ -54,10 +60,13 @@ _NOT_GIBBS = (
 _NO_WORST_CASE = (
     "The loss couples the outputs, and its largest value is known only for the softmax."
 )
+_DIVERGED = "The fit did not converge: the measure diverged."
+_NO_CERTIFICATE = "No finite bound was found for some examples. Raise the budget, or lower α."
 _TOO_FEW = "Leaving one out needs at least 2 examples."
 _OTHER_PROBLEM = (
     "The measure is not the solution of this problem: check α, the loss and the counts."
 )
+_FEW_PARTICLES = "The measure has too few particles to estimate its errors. Solve with more."
 _NO_GROUPS = "The measure was saved without what its errors are estimated from. Solve it again."
 _HEAVY_TAILS = "The neuron is unbounded in its hidden weights, so an integral may miss a tail."
 _UNVERIFIED = "The loss was found convex only on a grid."
@@ -118,7 +127,8 @@ def leave_one_out(
 
     Let m_n be the Gibbs measure of n examples at α, and m⁻ⁱ that of the others at α·(n − 1)/n. For
     this sample, ``risk`` is at least the mean of ℓ(m⁻ⁱ, Z_i), and ``value`` is at least that mean
-    less the training risk of m_n. In expectation over the sample, therefore,
+    less the training risk of m_n; with ``max_examples``, on average over the examples that are
+    drawn. In expectation over the sample, therefore,
 
         E R(m_{n−1}) − E R_train(m_n) ≤ E value,    E R(m_{n−1}) ≤ E risk,
 
@@ -128,7 +138,8 @@ def leave_one_out(
 
     It assumes a convex loss, and no bound on the neuron. The first pass gives about twice the
     true gap. The examples with the most slack are then refined, and the bound is valid at every
-    stage. Each example's part includes 2.5 standard errors of its numerical integrals.
+    stage. Each example's part includes 2.5 standard errors of its numerical integrals, so it holds
+    up to that statistical allowance.
 
     Args:
         problem: The problem that was solved. Its loss has one output, is a sum of such losses, or
@@ -165,6 +176,8 @@ def leave_one_out(
     """
     check_host_problem(problem)
     check_single_measure(problem, measure)
+    if isinstance(measure, GibbsMeasure):
+        check_prior(problem, measure)
     tolerance, budget = positive_finite("tolerance", tolerance), count("budget", budget, least=0)
     max_points = count("max_points", max_points, least=_MIN_POINTS)
     max_examples = optional(count)("max_examples", max_examples)
@@ -180,6 +193,7 @@ def leave_one_out(
         _TOO_FEW * bool(counts.sum() < 2),
         _NO_WORST_CASE * (worst_case is None),
         _NOT_GIBBS * (not isinstance(measure, GibbsMeasure)),
+        _DIVERGED * (isinstance(measure, GibbsMeasure) and _has_diverged(measure)),
     )
     if any(violated):
         return assess(bound, violated=violated)
@@ -193,11 +207,13 @@ def leave_one_out(
         search = _Search(problem, measure, worst_case, examined, tolerance, max_points)
         with Progress("Leave-one-out bound", enabled=progress) as bar:
             search.run(budget, bar)
-        bound = search.summarise(bound)
+        found = search.summarise(bound)
+    if not math.isfinite(found.value):
+        return assess(bound, violated=[_NO_CERTIFICATE])
     return assess(
-        bound,
+        found,
         unsupported=[why_chosen(problem), _OTHER_PROBLEM * (search.mismatch > _MAX_MISMATCH)],
-        approximate=[why_unconverged(measure), *_doubts(search, known, problem)],
+        approximate=[why_unconverged(measure), *_doubts(search, known, problem, measure)],
     )
 
 
@@ -211,6 +227,31 @@ class _Bounds(NamedTuple):
 
     def score(self) -> np.ndarray:
         return np.nan_to_num(self.lower - _error(self.deviations), nan=-np.inf, neginf=-np.inf)
+
+
+class _Descent:
+    """The primal points of one example: damped steps to the minimisers of its local models.
+
+    On a stiff problem a good step can raise the objective, which the next step corrects. So only a
+    second rise in a row returns to the best point, as in the watchdog technique.
+    """
+
+    def __init__(self, start: np.ndarray, target: np.ndarray) -> None:
+        self.trial, self._best = target, (start, target)
+        self._objective, self._length, self._has_risen = 0.0, 1.0, False
+
+    def update(self, objective: float, target: np.ndarray) -> None:
+        """Chooses the next trial, given the objective at this one and its model's minimiser."""
+        if objective < self._objective:
+            self._best, self._objective = (self.trial, target), objective
+            self._length = min(2 * self._length, 1)
+        elif not self._has_risen and np.isfinite(target).all():
+            self.trial, self._has_risen = target, True
+            return
+        else:
+            self._length /= 4
+        start, end = self._best
+        self.trial, self._has_risen = start + self._length * (end - start), False
 
 
 class _Search:
@@ -238,11 +279,12 @@ class _Search:
         self.weights, self.num_refinements = self.counts / self.counts.sum(), 0
 
         shape, unit = matrix.own.shape[:2], float(problem.alpha) / counts.sum()
+        self.unit = unit
         point = Point(state.dual_variables.reshape(shape) / unit, state.predictions.reshape(shape))
         masses, masks = state.masses, rule.masks.astype(float)
         log_partitions = rule.density.log_partition(state.natural_params)
         on_rule = state.natural_params, log_partitions, masses.mass, masses.first_moments
-        solution = Primal(point, *on_rule)
+        solution = Primal(point, *on_rule, masses.kl)
         largest = (masses.mass @ abs(log_partitions) + _TABLE_SCALE) / unit
         self.rounding = _ROUNDING * (largest + counts.sum() * abs(state.risk))
         """The rounding error of the right-hand side of a certificate."""
@@ -265,8 +307,7 @@ class _Search:
         self.estimates = np.zeros(size)
         """The local model's values of what is bounded."""
         self.rounds = np.zeros(len(self.indices), int)
-        self.next_points: dict[int, np.ndarray] = {}
-        """For each refined example, the θ of its next primal point."""
+        self.descents: dict[int, _Descent] = {}
 
     def run(self, budget: int, bar: Progress) -> None:
         """The first pass, and then refinements of the examples with the most slack."""
@@ -283,21 +324,24 @@ class _Search:
             slack[self.rounds >= _MAX_ROUNDS] = 0
             if not slack.sum() > self.tolerance * abs(gap) or not slack.max() > 0:
                 return
-            chosen = np.argsort(-slack, kind="stable")[
-                : min(self.tile, budget - self.num_refinements)
-            ]
+            size = min(self.tile, budget - self.num_refinements)
+            chosen = np.argsort(-slack, kind="stable")[:size]
             self._refine(chosen[slack[chosen] > 0])
 
     def _refine(self, rows: np.ndarray) -> None:
-        """Moves the primal points of these examples to the minimisers of their local models."""
+        """Takes one step of each example's descent, and certifies at the new primal points."""
         padded = np.resize(rows, self.tile)
-        first = self._minimise(padded, self.start.point)[0].dual_variables
-        points = [
-            self.next_points.get(*each) for each in zip(padded, np.asarray(first), strict=True)
-        ]
+        if not self.descents.keys() >= set(rows):
+            first = np.asarray(self._minimise(padded, self.start.point)[0].dual_variables)
+            for row, target in zip(rows, first, strict=False):
+                self.descents.setdefault(row, _Descent(self.point.dual_variables, target.copy()))
+        trials = np.stack([self.descents[row].trial for row in padded])
         with float64():
-            primal = certificates.integrate(self.integrals, np.stack(points))
-        self.next_points.update(zip(rows, self._certify(rows, primal).copy(), strict=False))
+            arguments = self.integrals, self.model.losses, self.indices[padded], trials
+            primal, objectives = certificates.integrate(*arguments)
+        targets = self._certify(rows, primal)
+        for row, objective, target in zip(rows, np.asarray(objectives), targets, strict=False):
+            self.descents[row].update(objective, target.copy())
         self.rounds[rows] += 1
         self.num_refinements += len(rows)
 
@@ -307,7 +351,7 @@ class _Search:
             return certificates.minimise(self.model, self.indices[rows], start, tilts)
 
     def _certify(self, rows: np.ndarray, primal: Primal) -> np.ndarray:
-        """Keeps the certificates at these primal points if they are better. Returns the next θ."""
+        """Keeps any better certificates at these primal points. Returns the local minimisers."""
         padded = np.resize(rows, self.tile)
         indices, directions = self.indices[padded], self.worst_case.directions[padded]
         optimum, decrease = self._minimise(padded, primal.point)
@@ -319,6 +363,7 @@ class _Search:
         estimates = np.einsum("ikc,ic->ik", directions, own)
         shifts = abs(estimates - self._fitted()[padded])
         strengths = np.fmax(slack, _SLACK_SHARE * self.tolerance * shifts) / responses
+        strengths = np.minimum(strengths, np.sqrt(2 * _MAX_TILT_KL / (self.unit * responses)))
         found = []
         for tilts in (strengths[..., None] * directions).swapaxes(0, 1):
             near = self._minimise(padded, optimum, tilts)[0]
@@ -384,13 +429,19 @@ class _Search:
         )
 
 
+def _has_diverged(measure: GibbsMeasure) -> bool:
+    return measure.status == str(Status.DIVERGED) or not np.isfinite(measure.kl_to_prior)
+
+
 def _error(deviations: np.ndarray) -> np.ndarray:
     """The part of the boundary, and some standard errors of the sum over the groups."""
     boundary, groups = deviations[..., 0], deviations[..., 1:]
     return abs(boundary) + STANDARD_ERRORS * np.sqrt(groups.shape[-1] * groups.var(axis=-1, ddof=1))
 
 
-def _doubts(search: _Search, known: Constants, problem: Problem) -> list[str]:
+def _doubts(
+    search: _Search, known: Constants, problem: Problem, measure: GibbsMeasure
+) -> list[str]:
     """Why the integrals, or the convexity of the loss, may not be as they were found."""
     density, untrusted = search.rule.density, int(np.sum(~search.bounds.is_trusted.all(axis=1)))
     is_unbounded = problem.prior.walls is None and math.isinf(known.output_bound)
@@ -403,6 +454,7 @@ def _doubts(search: _Search, known: Constants, problem: Problem) -> list[str]:
     )
     return [
         few_points * bool(untrusted),
+        _FEW_PARTICLES * (particle_sample_size(measure) < _MIN_PARTICLES),
         _NO_GROUPS * (not search.rule.has_groups),
         _HEAVY_TAILS * may_diverge,
         _UNVERIFIED * ("loss" in known.unverified),

@@ -25,14 +25,13 @@ from mfgnn.graphs.base import Dataset
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import (
     Problem,
-    as_chosen,
     check_host_problem,
     labelled_part,
     num_structures,
     resample,
 )
 from mfgnn.model.networks import Network, join, split
-from mfgnn.model.priors import num_coordinates
+from mfgnn.model.priors import marginal_prior, num_coordinates
 
 # The factors on the first layer that are tried, as powers of two.
 _EXPONENTS = (-2, 0, 2, 4)
@@ -48,7 +47,7 @@ _MAX_EXAMPLES = 2**15
 _NOT_TWO_CLASSES = "PAC-Bayes bounds the 0-1 error here only for two classes."
 _NOT_BUILT_IN = "PAC-Bayes needs a GCN or an MPGNN, which is linear in its output weights."
 _FITTED_SCALING = (
-    "The chosen model standardises its features by the sample, so the prior depends on the sample."
+    "The features are standardised by the sample, so the first layer is not independent of it."
 )
 
 
@@ -97,14 +96,15 @@ class CertifiedNetwork:
             The share of them that a draw gets wrong.
         """
         problem = self.problem
-        embedding, labels, counts = problem.embedding, problem.data.labels, problem.counts
+        embedding, labels = problem.embedding, problem.data.labels
+        counts = np.asarray(problem.counts, float)
         if data is not None:
             labels, counts = problem.labels_of(data := labelled_part(data)), np.ones(len(data))
             embedding = embed(problem.model, data)
         features = _features(embedding, self.hidden)
         spread = np.linalg.norm(features @ self.output_root, axis=1)
         errors = _errors(labels * (features @ self.output_mean), spread, labels)
-        return float(np.average(errors, weights=np.asarray(counts)))
+        return float(np.average(errors, weights=counts))
 
     def __repr__(self) -> str:
         return f"CertifiedNetwork({self.problem.model}, width {len(self.hidden):,})"
@@ -174,8 +174,8 @@ def pac_bayes(
         key: Draws the hidden weights. Choose it before you see a result.
         delta: The probability with which the bound may fail.
         width: h, the number of neurons.
-        num_candidates: If you compared several models, keys or widths on these examples, how many
-            you could have chosen from. It multiplies G.
+        num_candidates: If you compared several models, priors, keys or widths on these examples,
+            how many you could have chosen from. It multiplies G.
 
     Returns:
         An upper bound on e(Q), with the ``network``. It is not applicable to other models or
@@ -234,7 +234,7 @@ def pac_bayes(
     error, kl = network.error(), _gaussian_kl(best.mean, best.root)
     found: Any = {"network": network, "train_error": error, "kl": kl, "num_priors": num_priors}
     bound = dataclasses.replace(bound, value=kl_inverse(error, (kl + penalty) / bound.n), **found)
-    is_fitted = bool(num_structures(problem) and getattr(problem.model, "feature_scaling", ()))
+    is_fitted = bool(num_structures(problem) and "feature_scaling" in known.from_sample)
     return assess(bound, unsupported=[_FITTED_SCALING * is_fitted])
 
 
@@ -257,8 +257,7 @@ def _within_limit(problem: Problem, key: jax.Array) -> Problem:
         return problem
     size, generator = min(_MAX_EXAMPLES, int(counts.sum())), numpy_generator(key)
     counts = generator.multivariate_hypergeometric(counts.astype(int), size)
-    part = resample(problem, data=problem.data[counts > 0], counts=counts[counts > 0])
-    return as_chosen(part, num_structures(problem))
+    return resample(problem, data=problem.data[counts > 0], counts=counts[counts > 0])
 
 
 def _networks_to_try(problem: Problem) -> tuple[Problem, list[float], int]:
@@ -280,7 +279,10 @@ def _networks_to_try(problem: Problem) -> tuple[Problem, list[float], int]:
         if model.degree_bins and num_coordinates(problem.prior) is None:
             changes["degree_bins"] = _DEGREE_BINS
         num_models = 2 * structures * len(_SCALE_EXPONENTS) * len(_INTERCEPT_EXPONENTS)
-    linear = resample(problem, model=dataclasses.replace(model, **changes), loss="logistic")
+    model, prior = dataclasses.replace(model, **changes), problem.prior
+    if num_coordinates(prior) and problem.num_outputs > 1:
+        prior = marginal_prior(prior, slice(1 - problem.num_outputs))  # type: ignore[type-var]
+    linear = resample(problem, model=model, prior=prior, loss="logistic")
     return linear, [2.0**each for each in exponents], num_models
 
 

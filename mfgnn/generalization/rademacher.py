@@ -22,6 +22,7 @@ from mfgnn.generalization.assumptions import (
     why_unverified,
 )
 from mfgnn.generalization.constants import constants, outputs_at_prior_draws
+from mfgnn.generalization.training_sample import check_prior
 from mfgnn.gibbs.density import as_points
 from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.gibbs.quadrature import induced_measure
@@ -147,8 +148,7 @@ def _kl_to_prior(
         raise InputError(f"Expected a measure, or its KL as a finite number ≥ 0, not {measure!r}.")
     if isinstance(measure, GibbsMeasure):
         problem.check_measure(measure)
-        if measure.prior != problem.prior:
-            raise InputError(f"The measure has {measure.prior}, and the problem {problem.prior}.")
+        check_prior(problem, measure)
         kl = float(measure.kl_to_prior)
         if not measure.converged:
             reason = "The solve is not known to have converged, so its KL may be wrong."

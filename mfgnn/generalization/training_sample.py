@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from mfgnn.embedding.base import sum_outputs
 from mfgnn.errors import InputError
 from mfgnn.estimate import Estimate
+from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem, check_problem
 from mfgnn.model.losses import Loss
@@ -35,6 +36,12 @@ def check_single_measure(problem: Problem, measure: Measure) -> None:
     problem.check_measure(measure)
     if measure.num_replicas is not None:
         raise InputError("This needs one measure: select a replica, measure[r], or use .pooled().")
+
+
+def check_prior(problem: Problem, measure: GibbsMeasure) -> None:
+    """Raises an `InputError` unless the measure was solved under the problem's prior."""
+    if measure.prior != problem.prior:
+        raise InputError(f"The measure has {measure.prior}, and the problem {problem.prior}.")
 
 
 def require_finite(values: ArrayLike) -> np.ndarray:

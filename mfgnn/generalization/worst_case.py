@@ -52,7 +52,7 @@ class WorstCase:
         if not self.has_classes:
             return None
         if _has_margins(self.loss):
-            return ~(lower > 0).all(axis=1)
+            return ~(lower.min(axis=1) > 0)
         return ~(np.where(self.labels > 0, *lower.T) > 0)
 
     def _map(self, lower: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arrays import to_host
@@ -42,14 +43,17 @@ class OwnRule(NamedTuple):
     def of(cls, problem: Problem, measure: GibbsMeasure, max_points: int) -> "OwnRule":
         reweighter, solved, given = on_its_points(problem, measure, max_points)
         (block,), state, dual = solved.blocks, solved.state, solved.dual
+        features = reweighter.density.features(block.features)
+        # The type of a covariance tells its users how far it is rounded.
+        masses = jax.tree.map(lambda each: jnp.asarray(each, jnp.float32), state.masses)
         return cls(
             reweighter.density,
-            reweighter.density.features(block.features),
+            features,
             block.log_weights,
             dual.rule.masks,
             state,
             reweighter.deviations(solved).predictions,
-            state.masses.covariance(dual.features),
+            masses.covariance(features),
             abs(state.predictions - given),
             measure._arrays[-1] is not None,
         )

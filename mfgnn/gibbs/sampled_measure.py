@@ -215,6 +215,12 @@ class SampledMeasure(GibbsMeasure):
         )
 
 
+def particle_sample_size(measure: GibbsMeasure) -> float:
+    """The effective number of its particles; infinite for a measure from the quadrature."""
+    is_sampled = isinstance(measure, SampledMeasure)
+    return float(measure._masses.effective_sample_size) if is_sampled else math.inf
+
+
 def stored_class(settings: Mapping[str, Any]) -> type[GibbsMeasure]:
     """The class that decodes a stored measure."""
     return SampledMeasure if settings.get("method") == "particles" else GibbsMeasure

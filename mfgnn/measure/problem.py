@@ -398,7 +398,7 @@ def resample(problem: Problem, **changes: Any) -> Problem:
             kept.pop("counts", None)
         rebuilt = object.__new__(Problem)
         rebuilt._build(**kept, **changes)
-        return rebuilt if "data" in changes else as_chosen(rebuilt, problem._num_structures)
+        return as_chosen(rebuilt, problem._num_structures)
     checks: dict[str, Callable[[Any], Any]] = {
         "alpha": _checked_alpha,
         "prior": lambda prior: _checked_prior(prior, problem.model, problem.schema),
@@ -409,6 +409,8 @@ def resample(problem: Problem, **changes: Any) -> Problem:
 
 def as_chosen(problem: Problem, num_structures: int | None) -> Problem:
     """The problem with a record, for the bounds, that its model was chosen on its own examples.
+
+    `Problem.replace` keeps the record, also with new data, which may share examples with the old.
 
     Args:
         problem: The problem.

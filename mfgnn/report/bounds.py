@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from mfgnn.estimate import Estimate
+from mfgnn.generalization.assumptions import AnyBound, assess
 from mfgnn.generalization.bounds import (
     Bound,
     LeaveOneOutBound,
@@ -15,6 +16,7 @@ from mfgnn.generalization.bounds import (
     leave_one_out,
     pac_bayes,
 )
+from mfgnn.generalization.constants import constants
 from mfgnn.graphs.base import Dataset
 from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem
@@ -38,7 +40,9 @@ _DESCRIPTIONS = {
 # A command spends about this many multiplications on the first pass of the leave-one-out bound, and
 # as many on refining it. The elementwise work at one point costs as much as `_OVERHEAD` examples.
 _MAX_WORK, _MAX_POINTS, _OVERHEAD = 2**37, 2**15, 512
-_MIN_EXAMINED, _MAX_BUDGET = 64, 1024
+_MIN_EXAMINED, _MAX_BUDGET = 32, 1024
+_TOO_EXPENSIVE = "It was left out, as it would take long here. Call mf.bounds.leave_one_out."
+_NOT_RANDOM = "The split of the files need not be a random sample; --train-fraction draws one."
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -60,21 +64,20 @@ class LearningBounds:
         measure: Measure,
         test: Dataset | None,
         *,
+        is_random: bool,
         delta: float,
         key: jax.Array,
         progress: bool,
     ) -> "LearningBounds":
+        """Neither is proved unless the training set ``is_random``."""
         sample_key, layer_key = jax.random.split(key)
-        outputs = problem.num_outputs
-        directions = max(outputs - 1, 1) if problem.schema.classes else 2 * outputs
-        cost = directions * outputs * _MAX_POINTS * (len(problem.labels) + _OVERHEAD)
-        examined = max(_MAX_WORK // cost, _MIN_EXAMINED)
-        limits = {"max_examples": examined, "budget": min(examined // 3, _MAX_BUDGET)}
-        options: Any = limits | {"max_points": _MAX_POINTS, "progress": progress}
-        certified = pac_bayes(problem, key=layer_key, delta=delta)
-        is_tested = certified.network is not None and test is not None
-        error = certified.network.error(test) if certified.network and is_tested else math.nan
-        return cls(leave_one_out(problem, measure, key=sample_key, **options), certified, error)
+        first = _leave_one_out_within_limit(problem, measure, sample_key, progress)
+        second, error = pac_bayes(problem, key=layer_key, delta=delta), math.nan
+        if second.network is not None and test is not None:
+            error = second.network.error(test)
+        if not is_random:
+            first, second = _unproved(first), _unproved(second)
+        return cls(first, second, error)
 
     def summary(self, train: Scores) -> dict[str, Any]:
         """Their entries under ``bounds`` in ``summary.json``."""
@@ -116,8 +119,30 @@ class LearningBounds:
                 f"posterior. It is not the fitted model. The bound pays for {second.num_priors:,} "
                 "priors."
             )
-        notes += _reasons([first, second])
+        notes += [*_sampled([first], train), *_reasons([first, second])]
         return [Table("0-1 error", ["model", "error", "kind", "vacuous"], rows, notes)]
+
+
+def _leave_one_out_within_limit(
+    problem: Problem, measure: Measure, key: jax.Array, progress: bool
+) -> LeaveOneOutBound:
+    outputs, size = problem.num_outputs, float(problem.sample_size)
+    directions = max(outputs - 1, 1) if problem.schema.classes else 2 * outputs
+    examined = _MAX_WORK // (directions * outputs * _MAX_POINTS * (len(problem.labels) + _OVERHEAD))
+    if examined < min(_MIN_EXAMINED, size):
+        known = constants(problem)
+        skipped = LeaveOneOutBound(name="leave-one-out", value=math.inf, n=size, constants=known)
+        return assess(skipped, violated=[_TOO_EXPENSIVE])
+    limits: Any = {"max_examples": examined, "budget": min(examined // 3, _MAX_BUDGET)}
+    return leave_one_out(
+        problem, measure, max_points=_MAX_POINTS, key=key, progress=progress, **limits
+    )
+
+
+def _unproved(bound: AnyBound) -> AnyBound:
+    if bound.status == "not applicable":
+        return bound
+    return assess(bound, unsupported=[bound.reason, _NOT_RANDOM])
 
 
 def bound_summary(bound: Bound, train: Scores, *others: str) -> dict[str, Any]:
@@ -191,11 +216,7 @@ def gap_table(
         for name, estimate in estimates.items()
         if (failed := estimate.unconverged)
     ]
-    lines += [
-        f"{bound.name}: from {bound.num_examined:,} of the {train.example_name}s, drawn at random."
-        for bound in bounds
-        if isinstance(bound, LeaveOneOutBound) and 0 < bound.num_examined < n
-    ]
+    lines += _sampled(bounds, train)
     lines += _reasons(bounds)
     lines += dict.fromkeys(f"Population of the bounds: {bound.population}." for bound in bounds)
     constants = bounds[-1].constants
@@ -213,6 +234,14 @@ def gap_table(
 def _kind_and_verdict(bound: Bound, baseline: float) -> tuple[str, str]:
     kind = f"{bound.side} bound, {bound.holds}, {bound.status}"
     return kind, "yes" if is_vacuous(bound, baseline) else "no"
+
+
+def _sampled(bounds: Sequence[Bound], train: Scores) -> list[str]:
+    return [
+        f"{bound.name}: from {bound.num_examined:,} of the {train.example_name}s, drawn at random."
+        for bound in bounds
+        if isinstance(bound, LeaveOneOutBound) and 0 < bound.num_examined < len(train.labels)
+    ]
 
 
 def _reasons(bounds: Sequence[Bound]) -> list[str]:

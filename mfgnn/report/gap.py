@@ -81,7 +81,9 @@ def measure_gap(
     }
     rademacher_kl = bounds.rademacher_kl(problem, measure, delta=delta, form=form)
     options: Any = {"delta": delta, "key": bound_key, "progress": progress}
-    learning = LearningBounds.of(problem, measure, data[test], **options)
+    learning = LearningBounds.of(
+        problem, measure, data[test], is_random=split.source != "files", **options
+    )
 
     fresh = gap.compare(
         population,
@@ -185,6 +187,7 @@ class GapReport:
             f"one sample: one split of the {examples} into a training set and a test set.",
             f"fresh samples: the mean over {self.num_replicates:,} training sets, drawn from all "
             f"labelled {examples} with replacement.",
+            "The bounds assume that the model and α were not chosen on these examples.",
             *sampling_notes(self.split),
         ]
         return gap_table(estimates, self.bounds, self.train, notes)
@@ -203,8 +206,8 @@ class GapReport:
             title += (
                 f"\ntest accuracy {self.test.accuracy:.1%}, majority class {self.test.majority:.1%}"
             )
-            if math.isfinite(certified := self.learning.pac_bayes.value):
-                title += f"; PAC-Bayes certifies a network with {1 - certified:.1%}"
+            if not is_vacuous(certified := self.learning.pac_bayes, 1 - self.train.majority):
+                title += f"; PAC-Bayes network: accuracy ≥ {1 - certified.value:.1%}"
         else:
             title += f"\ntest rms error {self.test.rmse:.3g}"
         figure.suptitle(plain(title), fontsize=11)

@@ -130,9 +130,9 @@ class FitReport:
         """The report with every bound that needs no refit."""
         problem, measure = self.selection.problem, self.selection.measure
         test = self.split.test if self.test and not self.folds else None
-        learning = LearningBounds.of(
-            problem, measure, test, delta=delta, key=key, progress=progress
-        )
+        options: Any = {"delta": delta, "key": key, "progress": progress}
+        is_random = self.split.source != "files"
+        learning = LearningBounds.of(problem, measure, test, is_random=is_random, **options)
         on_gap = (
             learning.leave_one_out,
             bounds.functional_derivative(problem),

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from bounds_path import refit
 from regimes import network
 
 import mfgnn as mf
@@ -31,14 +32,9 @@ def check(problem, measure, gap):
     labels, ratios = np.asarray(problem.labels, float), []
     for index in (*order[:10], *others):
         is_out = np.arange(n) == index
-        risk, loss = (host_risk(problem.loss, labels, each) for each in (~is_out, is_out))
-        alpha = problem.alpha * (n - 1) / n
-        dual = solved.dual._replace(risk=risk, alpha=alpha)
-        start = dual.at(np.where(is_out, 0, solved.state.dual_variables))
-        refit = dataclasses.replace(reweighter, risk=risk).solve(
-            dataclasses.replace(solved, dual=dual, state=start), alpha, 1e-5
-        )
-        rise = loss(refit.state.predictions)[0] - loss(solved.state.predictions)[0]
+        without = problem.replace(counts=~is_out, alpha=problem.alpha * (n - 1) / n)
+        loss, after = host_risk(problem.loss, labels, is_out), refit(reweighter, solved, without)
+        rise = loss(after.predictions)[0] - loss(solved.state.predictions)[0]
         ratios.append(rise / bound.terms[index])
     print(
         f"\n{problem.data.name}: bound {bound.value:.4g}, {bound.value / gap:.2f} × the linear "

@@ -13,6 +13,7 @@ import mfgnn as mf
 from mfgnn.generalization import certificates
 from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.measure.problem import as_chosen
+from mfgnn.status import Status
 from tests.tasks.grid import Grid, random_graphs, random_nodes
 
 KEY, SIZE = jax.random.key(0), 16
@@ -130,6 +131,27 @@ def test_the_error_of_few_particles_is_carried_into_it(solved):
     assert check_against_refits(problem, measure, max_points=1024)[0].status == "proved"
 
 
+def test_a_measure_of_few_particles_is_not_proved(solved):
+    measure = solve(solved[0], "particles", max_points=2048, tolerance=0.3)
+    bound = leave_one_out(solved[0], measure)
+    assert measure.converged and bound.status == "approximate" and "too few" in bound.reason
+
+
+def test_refinement_reaches_the_refits_of_a_stiff_problem():
+    """In the lazy limit the squared loss is ridge regression, which has them in closed form."""
+    data = random_graphs(0, 60, 2, 2)
+    data = data.with_labels(np.random.default_rng(0).standard_normal(60))
+    model = mf.GCN(bias=True, readout="sum", intercept=30.0, output_scale=3e4, output_bound=None)
+    problem = mf.Problem(data, model, 1e5 / 9e8, loss="squared")
+    bound = leave_one_out(problem, solve(problem, "particles", tolerance=0.2), tolerance=0.1)
+    grid = Grid(problem, 31)
+    kernel = problem.alpha / 60 * (grid.features * np.exp(grid.log_prior)) @ grid.features.T
+    inverse = np.linalg.inv(kernel + np.eye(60))
+    residuals = inverse @ data.labels
+    gap = np.mean((residuals / np.diag(inverse)) ** 2 - residuals**2) / 2
+    assert gap < bound.value and bound.value - bound.integration_error < 1.2 * gap
+
+
 def test_a_random_part_of_the_sample_has_the_same_terms_and_mean(solved):
     whole = leave_one_out(*solved, budget=0)
     keys = jax.random.split(KEY, 12)
@@ -165,12 +187,15 @@ class Brier(mf.VectorLoss):
 
 def test_each_failed_assumption_is_named(solved):
     problem, measure = solved
-    failed = dataclasses.replace(measure, _status=3)
+    failed, diverged = (
+        dataclasses.replace(measure, _status=int(x)) for x in (Status.IMPRECISE, Status.DIVERGED)
+    )
     cloud = problem.cloud(problem.initial_params(KEY, 8))
     coupled = random_problem("softmax", 0).replace(loss=Brier())
     with warnings.catch_warnings(action="ignore"):
         cases = [
             (problem, failed, "approximate", "did not converge"),
+            (problem, diverged, "not applicable", "diverged"),
             (problem.replace(loss=tukey), measure, "not applicable", "not convex"),
             (problem.replace(counts=np.full(SIZE, 0.5)), measure, "not applicable", "not a sample"),
             (problem.replace(counts=np.eye(SIZE)[0]), measure, "not applicable", "at least 2"),
@@ -209,3 +234,8 @@ def test_an_example_whose_refit_leaves_the_particles_is_not_proved():
 def test_bad_options_are_refused(solved, options, message):
     with pytest.raises(ValueError, match=message):
         leave_one_out(*solved, **options)
+
+
+def test_a_measure_of_another_prior_is_refused(solved):
+    with pytest.raises(ValueError, match="The measure has Gaussian"):
+        leave_one_out(solved[0].replace(prior=mf.Gaussian(0.3)), solved[1])

@@ -96,7 +96,7 @@ def test_candidates_and_a_smaller_delta_cost_the_same_and_counts_are_copies(prob
     assert value(problem.replace(counts=counts)) == pytest.approx(value(copies), abs=1e-3)
 
 
-def test_a_chosen_model_is_rounded_to_fixed_grids_and_pays_for_them(problem, bound):
+def test_a_chosen_model_is_rounded_to_fixed_grids_and_pays_for_them(problem):
     model = dataclasses.replace(MODEL, input_scale=0.61, intercept=3.3, degree_bins=4)
     chosen = as_chosen(problem, 12).replace(model=model)
     found = mf.bounds.pac_bayes(chosen, key=KEY, width=24)
@@ -106,8 +106,13 @@ def test_a_chosen_model_is_rounded_to_fixed_grids_and_pays_for_them(problem, bou
     assert mf.bounds.functional_derivative(chosen).status == "heuristic"
     scaled = chosen.replace(model=MODEL.standardised(problem.data))
     assert mf.bounds.pac_bayes(scaled, key=KEY, width=24).status == "heuristic"
-    fresh = chosen.replace(data=random_graphs(1, 200, 1, 2), model=MODEL)
-    assert mf.bounds.pac_bayes(fresh, key=KEY, width=24).num_priors == bound.num_priors
+    part = chosen.replace(data=problem.data[:100])
+    assert mf.bounds.pac_bayes(part, key=KEY, width=24).num_priors == found.num_priors
+
+
+def test_two_outputs_with_a_scale_for_each_coordinate_give_the_same_bound(problem, bound):
+    wide = problem.replace(loss="softmax", prior=mf.Gaussian((1.0, 1.0, 1.0, 2.0, 2.0)))
+    assert mf.bounds.pac_bayes(wide, key=KEY, width=24).value == pytest.approx(bound.value, 1e-3)
 
 
 def test_a_large_sample_is_cut_to_the_limit(problem, monkeypatch):
