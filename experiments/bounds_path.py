@@ -51,17 +51,16 @@ class TwoSets(Options):
 
 def refit(reweighter: Reweighter, solved: Weighted, problem: mf.Problem) -> State:
     """The solution for other counts and α on the same points, so that their noise cancels."""
-    counts, state = np.asarray(problem.counts), solved.state
+    state = solved.state
+    # With a count of exactly 0, Newton's method would leave the example's θ as it is.
+    counts = np.maximum(problem.counts, 1e-9 * (state.dual_variables != 0))
     risk = host_risk(problem.loss, problem.labels, counts)
     dual = solved.dual._replace(risk=risk, alpha=problem.alpha)
-    start = dual.at(np.where(counts > 0, state.dual_variables, 0))
-    near = State(*state[:4], *risk(state.predictions))
-    first = dataclasses.replace(solved, dual=dual, state=start)
-    return (
-        dataclasses.replace(reweighter, risk=risk)
-        .solve(first, problem.alpha, 1e-4, near=near)
-        .state
-    )
+    first = dataclasses.replace(solved, dual=dual, state=dual.at(*state[:2]))
+    found = dataclasses.replace(reweighter, risk=risk).solve(first, problem.alpha, 1e-4)
+    if not found.solved:
+        raise RuntimeError("A refit did not converge.")
+    return found.state
 
 
 def divergences(sample: mf.Problem, solution: mf.GibbsSolution, key: jax.Array) -> np.ndarray:

@@ -22,6 +22,8 @@ from mfgnn.progress import Progress
 # Entries of examples × points in one tile, and the most examples in it.
 _TILE_ENTRIES, _MAX_TILE = 2**23, 128
 _MAX_ROUNDS = 12
+# A descent goes on from a worse point while each step leaves at most this share of its excess.
+_MIN_FALL = 0.7
 # A tighter bound would leave no margin for errors that are only estimated. So its slack is kept
 # near this share of the tolerance, relative to the shift of the prediction.
 _SLACK_SHARE = 0.25
@@ -48,26 +50,26 @@ class _Bounds(NamedTuple):
 class _Descent:
     """The primal points of one example: damped steps to the minimisers of its local models.
 
-    On a stiff problem a good step can raise the objective, which the next step corrects. So only a
-    second rise in a row returns to the best point, as in the watchdog technique.
+    On a stiff problem a good step can raise the objective, which the next steps correct. So it
+    returns to the best point only once that excess stops falling, as in the watchdog technique.
     """
 
     def __init__(self, start: np.ndarray, target: np.ndarray) -> None:
         self.trial, self._best = target, (start, target)
-        self._objective, self._length, self._has_risen = 0.0, 1.0, False
+        self._objective, self._length, self._excess = 0.0, 1.0, math.inf
 
     def update(self, objective: float, target: np.ndarray) -> None:
         """Chooses the next trial, given the objective at this one and its model's minimiser."""
-        if objective < self._objective:
+        if (excess := objective - self._objective) < 0:
             self._best, self._objective = (self.trial, target), objective
             self._length = min(2 * self._length, 1)
-        elif not self._has_risen and np.isfinite(target).all():
-            self.trial, self._has_risen = target, True
+        elif excess < _MIN_FALL * self._excess and np.isfinite(target).all():
+            self.trial, self._excess = target, excess
             return
         else:
             self._length /= 4
         start, end = self._best
-        self.trial, self._has_risen = start + self._length * (end - start), False
+        self.trial, self._excess = start + self._length * (end - start), math.inf
 
 
 class Refinement:
