@@ -1,5 +1,6 @@
 """Every public name is documented, and the examples in the docstrings run."""
 
+import dataclasses
 import doctest
 import inspect
 import re
@@ -53,6 +54,9 @@ def undocumented(value):
         # A metaclass, such as Flax's, would hide the signature of the class.
         function = value.__init__ if inspect.isclass(value) else value
         names = [name for name in inspect.signature(function).parameters if name != "self"]
+    if dataclasses.is_dataclass(value):
+        # A field is documented by the class that declares it.
+        text += "".join(inspect.getdoc(base) or "" for base in value.__mro__[1:])
     missing = [
         name
         for name in names

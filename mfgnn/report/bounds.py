@@ -219,12 +219,12 @@ def gap_table(
     lines += _sampled(bounds, train)
     lines += _reasons(bounds)
     lines += dict.fromkeys(f"Population of the bounds: {bound.population}." for bound in bounds)
-    constants = bounds[-1].constants
-    if constants.failed:
-        lines.append(f"Assumptions that fail: {', '.join(constants.failed)}.")
-    if constants.from_sample:
+    known = [bound for bound in bounds if not isinstance(bound, LeaveOneOutBound)][-1].constants
+    if known.failed:
+        lines.append(f"Assumptions that fail: {', '.join(known.failed)}.")
+    if known.from_sample:
         lines.append(
-            f"Taken from the data: {', '.join(constants.from_sample)}. The bounds hold only for "
+            f"Taken from the data: {', '.join(known.from_sample)}. The bounds hold only for "
             "populations within these constants, and features not fitted to the training set."
         )
     title = f"Generalization gap (population risk − training risk) ± standard error, n = {n:,}"

@@ -97,6 +97,7 @@ def measure_gap(
     fresh_samples = dict(zip(("held-out", "replace-one", "linear response"), fresh, strict=True))
     pairs = fresh.replace_one
     lower, upper = bounds.kl_lower(population, pairs), bounds.kl_upper(population, pairs, form=form)
+    of_paper = lower, upper, functional_derivative, rademacher_kl, rademacher
     return GapReport(
         problem=problem,
         split=split,
@@ -106,14 +107,7 @@ def measure_gap(
         one_sample=one_sample,
         fresh_samples=fresh_samples,
         num_replicates=num_replicates,
-        bounds=(
-            lower,
-            learning.leave_one_out,
-            upper,
-            functional_derivative,
-            rademacher_kl,
-            rademacher,
-        ),
+        bounds=(*of_paper, learning.leave_one_out),
         learning=learning,
     )
 

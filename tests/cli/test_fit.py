@@ -64,6 +64,17 @@ def test_the_summary_the_predictions_and_the_model_agree(fitted):
     assert "Candidate models" in printed and summary["converged"]
 
 
+def test_the_bounds_stand_beside_what_was_measured(fitted):
+    summary, printed = json.loads((fitted[1] / "summary.json").read_text()), fitted[2]
+    names = "leave-one-out", "PAC-Bayes", "functional derivative"
+    first, second, paper = (summary["bounds"][name] for name in names)
+    assert (first["status"], first["vacuous"], paper["vacuous"]) == ("heuristic", False, True)
+    assert summary["leave_one_out_risk"] < first["risk"] < summary["train_zero_risk"]
+    assert second["status"] == "proved" and second["num_priors"] == 512
+    assert second["test_error"] < second["value"]
+    assert all(text in printed for text in ("0-1 error", "majority class", "Not proved"))
+
+
 def test_the_printed_flags_give_the_same_problem(fitted):
     import tyro
 
@@ -107,7 +118,7 @@ def test_fitting_needs_labels(fitted, tmp_path):
 def test_folds_predict_every_graph_once_with_a_real_target(tmp_path):
     data, counts = chains(0, 60)
     source, out = write_tu(tmp_path / "chains", data, counts), tmp_path / "out"
-    done = command("fit", source, FIXED, "--regression --folds 3 --quiet --out", out)
+    done = command("fit", source, FIXED, "--regression --folds 3 --no-bounds --quiet --out", out)
     assert done.returncode == 0, done.stderr
     summary, table = (
         json.loads((out / "summary.json").read_text()),

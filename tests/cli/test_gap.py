@@ -53,9 +53,12 @@ def test_the_table_the_figure_and_the_summary(triangles, tmp_path):
     for names in (header, [row[0] for row in rows]):
         assert all(names) and len(set(names)) == len(names)
     marked = {row[0]: row[header.index("vacuous")] == "yes" for row in rows[6:]}
+    certified, by_duality = summary["bounds"].pop("PAC-Bayes"), summary["bounds"]["leave-one-out"]
     assert marked == {name: bound["vacuous"] for name, bound in summary["bounds"].items()}
+    assert 1 < by_duality["value"] / summary["one_sample"]["linear response"]["value"] < 2
+    assert certified["vacuous"] and f"{certified['value']:.1%}" in done.stdout
     assert marked["Rademacher"] and not marked["functional derivative"]
-    assert len(rows) == 11 and all(row[0] in done.stdout for row in rows)
+    assert len(rows) == 12 and all(row[0] in done.stdout for row in rows)
     assert float(rows[4][1]) == summary["fresh_samples"]["replace-one"]["value"]
     assert matplotlib.image.imread(out / "gap.png").std() > 0.05
     assert (out / "gap.pdf").read_bytes().startswith(b"%PDF")

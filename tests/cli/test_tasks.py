@@ -57,6 +57,8 @@ def test_a_model_of_three_classes_is_fitted_and_predicts_another_graph(tmp_path,
     fixed = "--hops 0 --filter sym --input-scale 0.5 --degree-bins 0 --output-scale 10 --alpha 5"
     summary = command("fit", tmp_path, fixed)
     printed = capsys.readouterr().out
+    assert "need not be a random sample" in summary["bounds"]["leave-one-out"]["reason"]
+    assert summary["bounds"]["PAC-Bayes"]["status"] == "not applicable"
     assert "Split: that of the files" in printed and "[bold]c" in printed
     assert summary["split"]["source"] == "files" and summary["settings"]["loss"] == "softmax"
     assert summary["classes"] == CLASSES.tolist() and summary["test_auc"] is None
