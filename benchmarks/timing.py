@@ -74,5 +74,6 @@ def _run_command(arguments: list[str]) -> float:
     from mfgnn.cli.main import main
 
     with contextlib.redirect_stdout(io.StringIO()):
-        main(arguments)
+        if status := main(arguments):
+            raise RuntimeError(f"mfgnn {' '.join(arguments)} ended with the status {status}.")
     return peak_gigabytes()

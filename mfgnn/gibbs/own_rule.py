@@ -8,13 +8,14 @@ import numpy as np
 
 from mfgnn.arrays import to_host
 from mfgnn.embedding.base import Embedding
-from mfgnn.embedding.matrices import FeatureMatrix
+from mfgnn.embedding.matrices import FeatureMatrix, require_factors
 from mfgnn.gibbs.density import Density, density_of
 from mfgnn.gibbs.measure import GibbsMeasure, marginal_of, thinned
 from mfgnn.gibbs.newton import State, host_risk
 from mfgnn.gibbs.reweighting import NUM_GROUPS, Reweighter, Weighted
 from mfgnn.gibbs.rules import masks_of
 from mfgnn.gibbs.sampled_measure import SampledMeasure
+from mfgnn.gibbs.subspace import project
 from mfgnn.measure.covariance import Covariance
 from mfgnn.measure.problem import Problem
 
@@ -73,10 +74,12 @@ def on_its_points(
     given = np.asarray(_predict(measure, problem.embedding), float).ravel()
     measure = thinned(measure, max_points)
     near = State(None, None, measure._masses, given, *risk(given))
-    start = -alpha * near.slopes
+    start, embedding = -alpha * near.slopes, problem.embedding
     if isinstance(measure, SampledMeasure):
         support = measure._support
-        points, groups = support.whole_points(), support.groups
+        points, groups = support.points, support.groups
+        if support.basis is not None:
+            embedding = project(require_factors(embedding), support.basis)
         # On a stiff problem, the slopes give θ far less accurately.
         if support.dual_variables.shape == start.shape:
             start = np.asarray(support.dual_variables, float)
@@ -85,7 +88,7 @@ def on_its_points(
         points, groups = marginal.latent, marginal.groups
     masks = masks_of(np.arange(len(points)) % NUM_GROUPS if groups is None else to_host(groups))
 
-    reweighter = Reweighter(density, problem.embedding, risk, None, problem.num_outputs)
+    reweighter = Reweighter(density, embedding, risk, None, problem.num_outputs)
     block = reweighter.block(np.asarray(points, "float32"), np.asarray(measure._log_weights, float))
     dual = reweighter.weigh([block], None).dual
     dual = dual._replace(rule=dual.rule._replace(masks=masks), alpha=alpha)

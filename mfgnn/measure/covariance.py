@@ -36,6 +36,12 @@ class Covariance:
 
     def __matmul__(self, vectors: Any) -> Any:
         """The product with a vector, or with a matrix of examples × columns."""
+        size = max(_BLOCK_SIZE // self.first_moments.size, 1)
+        if np.ndim(vectors) > 1 and np.shape(vectors)[1] > size:
+            # One call for each block: a single program would hold all their temporaries at once.
+            columns = namespace(vectors).asarray(vectors)
+            parts = [self @ columns[:, i : i + size] for i in range(0, columns.shape[1], size)]
+            return namespace(parts).concatenate(parts, axis=1)
         if namespace(self) is jnp or is_traced(vectors):
             return jax.jit(_product)(self, vectors)
         return self._result(_product(self, np.asarray(vectors, self.first_moments.dtype)))
@@ -71,11 +77,7 @@ class Covariance:
 
 
 def _product(covariance: Covariance, vectors: Any) -> Any:
-    if vectors.ndim == 1:
-        return covariance.apply(vectors)
-    rows, size = vectors.T, max(_BLOCK_SIZE // covariance.first_moments.size, 1)
-    blocks = [covariance.apply(rows[start : start + size]) for start in range(0, len(rows), size)]
-    return namespace(blocks).concatenate(blocks).T
+    return covariance.apply(vectors.T).T
 
 
 def _variances(covariance: Covariance) -> Any:

@@ -152,6 +152,16 @@ def test_refinement_reaches_the_refits_of_a_stiff_problem():
     assert gap < bound.value and bound.value - bound.integration_error < 1.2 * gap
 
 
+def test_many_features_that_span_one_dimension_give_the_bound_of_that_one():
+    narrow = random_nodes(0, SIZE, 1, 2)
+    wide = random_nodes(0, SIZE, 1, 2, features=narrow.graphs.nodes * np.full(64, 1 / 8))
+    model = mf.GCN(intercept=1.0, output_scale=2.0, output_bound=None)
+    problem = mf.Problem(wide, model, 5.0)
+    bound = leave_one_out(problem, solve(problem, "particles"))
+    before, after, _ = refits(mf.Problem(narrow, model, 5.0))
+    assert np.all(after - before < bound.terms) and bound.value < 2 * np.mean(after - before)
+
+
 def test_a_random_part_of_the_sample_has_the_same_terms_and_mean(solved):
     whole = leave_one_out(*solved, budget=0)
     keys = jax.random.split(KEY, 12)
