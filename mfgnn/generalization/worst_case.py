@@ -53,7 +53,7 @@ class WorstCase:
             return None
         if _has_margins(self.loss):
             return ~(lower.min(axis=1) > 0)
-        return ~(np.where(self.labels > 0, *lower.T) > 0)
+        return ~(np.where(self.labels > 0, lower[:, 0], lower[:, 1]) > 0)
 
     def _map(self, lower: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Applies the linear map that takes ``lower`` to its worst prediction."""

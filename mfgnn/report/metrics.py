@@ -24,7 +24,7 @@ def roc_curve(scores: np.ndarray, is_positive: np.ndarray) -> tuple[np.ndarray, 
 def roc_auc(scores: np.ndarray, is_positive: np.ndarray) -> float:
     """The area under `roc_curve`, or NaN if there is none. A tied pair counts as half right."""
     false, true = roc_curve(scores, is_positive)
-    return float(np.trapezoid(true, false)) if false.size else math.nan
+    return float(np.diff(false) @ (true[1:] + true[:-1]) / 2) if false.size else math.nan
 
 
 def confusion_matrix(labels: np.ndarray, predicted: np.ndarray, values: np.ndarray) -> np.ndarray:
