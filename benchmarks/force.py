@@ -11,8 +11,9 @@ import numpy as np
 from timing import in_new_process, median_seconds, timed
 
 import mfgnn as mf
+from mfgnn.compilation import Program
 from mfgnn.dynamics.forces import Forces
-from mfgnn.embedding.devices import flatten_mesh, jit_wide, replicate
+from mfgnn.embedding.devices import flatten_mesh, replicate
 from mfgnn.embedding.skeleton import compress
 from mfgnn.measure.problem import with_embedding
 
@@ -48,7 +49,7 @@ def compare(
     data = mf.load(source)
     problem = mf.Problem(data, mf.GCN(), ALPHA)
     params = problem.initial_params(jax.random.key(0), num_particles)
-    force = jit_wide(lambda forces, params: forces.at(jax.random.key(0), ALPHA).force(params))
+    force = Program(lambda forces, params: forces.at(jax.random.key(0), ALPHA).force(params))
     methods: dict[str, Callable[[], Any]] = {}
 
     def add(name: str, problem: mf.Problem, mesh: Any) -> None:

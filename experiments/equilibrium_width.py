@@ -18,7 +18,7 @@ import xarray
 from matplotlib.figure import Figure
 
 import mfgnn as mf
-from mfgnn.embedding.devices import jit_wide
+from mfgnn.compilation import Program
 from mfgnn.graphs.splits import fold_indices
 from mfgnn.report.style import GREY, new_figure, plain, series
 
@@ -100,7 +100,7 @@ def scores(problem: mf.Problem, predictions: Any, converged: Any) -> dict[str, f
     }
 
 
-@jit_wide
+@Program
 def networks(learner: Any, problem: mf.Problem, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For each key, the predictions of every network that the fit holds, and its status."""
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, dataclass_transform
 
@@ -40,6 +41,14 @@ def to_host(tree: Any) -> Any:
     return jax.tree.map(np.asarray, tree)
 
 
+def eagerly(function: Callable[..., Any], *arrays: Any) -> jax.Array:
+    """A little arithmetic in NumPy, which compiles nothing, or in JAX if an argument is traced."""
+    if is_traced(arrays):
+        return function(*map(jnp.asarray, arrays))
+    with np.errstate(all="ignore"):
+        return jax.device_put(function(*to_host(arrays)))
+
+
 def take(tree: Any, index: Any) -> Any:
     """``leaf[index]`` for every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
@@ -69,6 +78,21 @@ def while_loop(
     while condition(state):
         state = body(state)
     return state
+
+
+def repeat(body: Callable[[State], State], state: State, count: int) -> State:
+    """Applies a function so many times, in a loop of JAX or on the host."""
+    if namespace(state) is jnp:
+        return jax.lax.fori_loop(0, count, lambda _, state: body(state), state)
+    return functools.reduce(lambda state, _: body(state), range(count), state)
+
+
+def map_entries(function: Callable[[Any], Any], stacked: Any) -> Any:
+    """`jax.lax.map` of a function that gives an array, or the same on the host."""
+    if namespace(stacked) is jnp:
+        return jax.lax.map(function, stacked)
+    size = len(jax.tree.leaves(stacked)[0])
+    return np.stack([function(take(stacked, index)) for index in range(size)])
 
 
 def only_if(needed: Any, compute: Callable[[], State], otherwise: State) -> State:
@@ -135,6 +159,10 @@ def matmul(left: Any, right: Any) -> Any:
 @contextlib.contextmanager
 def float64() -> Iterator[None]:
     """JAX in float64, which a TPU lacks, and evaluated at once even inside a user's ``jit``."""
-    device = jax.devices("cpu")[0] if jax.default_backend() == "tpu" else None
-    with jax.enable_x64(True), jax.default_device(device), jax.ensure_compile_time_eval():
+    with jax.enable_x64(True), jax.default_device(float64_device()), jax.ensure_compile_time_eval():
         yield
+
+
+def float64_device() -> Any:
+    """This process's CPU in place of a TPU, and otherwise None for the default device."""
+    return jax.local_devices(backend="cpu")[0] if jax.default_backend() == "tpu" else None

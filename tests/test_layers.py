@@ -17,6 +17,8 @@ LAYERS = [
         "errors",
         "arguments",
         "arrays",
+        "randomness",
+        "compilation",
         "status",
         "estimate",
         "progress",

@@ -24,21 +24,20 @@ from mfgnn.dynamics.step_size import Check
 from mfgnn.embedding.devices import replicate
 from mfgnn.embedding.embed import embed, from_factors
 from mfgnn.embedding.factors import Factors
-from mfgnn.embedding.matrices import host_outputs
+from mfgnn.embedding.one_off import host_outputs
 from mfgnn.errors import InputError
 from mfgnn.measure.encoding import Arrays, nest, part
 from mfgnn.measure.problem import Problem
-from mfgnn.model.losses import FunctionLoss
-from mfgnn.model.networks import Network, is_built_in
-from mfgnn.model.neuron import Neuron, template_for
+from mfgnn.model.networks import Network
+from mfgnn.model.neuron import template_for
 from mfgnn.model.priors import num_coordinates, scattered_values
-from mfgnn.model.vector_losses import SumOverTargets, VectorFunctionLoss
+from mfgnn.model.user_code import is_user_defined
 from mfgnn.storage.archive import Archive, read_archive, write_archive
 from mfgnn.storage.atomic import check_target
 from mfgnn.storage.settings import defaults, describe, is_described
 
 if TYPE_CHECKING:
-    from mfgnn.dynamics.simulate import Simulation
+    from mfgnn.dynamics.driver import Simulation
 
 # Names in the file, and the attributes of a simulation that they hold.
 _COUNTERS = {"step": "step", "due": "next_check", "time": "time", "accepted": "accepted"}
@@ -288,10 +287,10 @@ def _probes(simulation: Simulation) -> Iterator[tuple[str, Any]]:
     key, params = jax.random.key(0, impl="threefry2x32"), _probe_particles(problem)
     # From 0.01 to 10,000, of both signs, and at no round number where a kink may lie.
     values = np.sinh(np.linspace(-9.9, 10, 201), dtype=np.float32) / 3
-    if _is_user_defined(problem.model):
+    if is_user_defined(problem.model):
         some = problem.data[evenly_spaced(len(problem.data), _NUM_GRAPHS)]
         yield "model", host_outputs(embed(problem.model, some), params)
-    if _is_user_defined(problem.loss):
+    if is_user_defined(problem.loss):
         labels = np.unique(problem.labels, axis=0)
         labels = labels[evenly_spaced(len(labels), 4)]
         if problem.num_outputs == 1:
@@ -302,11 +301,11 @@ def _probes(simulation: Simulation) -> Iterator[tuple[str, Any]]:
             )
             grid = [outputs, labels]
         yield "loss", jax.jit(lambda *at: (problem.loss(*at), problem.loss.slope(*at)))(*grid)
-    if _is_user_defined(problem.prior):
+    if is_user_defined(problem.prior):
         prior = problem.prior
         column = jnp.asarray(values[:, None] if num_coordinates(prior) else values)
         yield "prior", (prior.log_density(column), prior.stiffness, prior.walls)
-    if _is_user_defined(integrator):
+    if is_user_defined(integrator):
         step = functools.partial(integrator.step, key, step_size=0.1 / problem.prior.stiffness)
         target = problem.replace(alpha=1e-6).target
         yield "integrator", jax.jit(step)(integrator.init(key, params), target)[0].params
@@ -314,15 +313,6 @@ def _probes(simulation: Simulation) -> Iterator[tuple[str, Any]]:
         size = simulation.start.num_particles
         cloud = jax.tree.map(lambda leaf: np.resize(leaf, (1, size, *leaf.shape[1:])), params)
         yield "observe", observe(problem.cloud(cloud))
-
-
-def _is_user_defined(value: Any) -> bool:
-    if isinstance(value, Network):
-        return not is_built_in(value)
-    if isinstance(value, SumOverTargets):
-        return _is_user_defined(value.loss)
-    built_in = type(value).__module__.startswith("mfgnn.")
-    return not built_in or isinstance(value, Neuron | FunctionLoss | VectorFunctionLoss)
 
 
 def _probe_particles(problem: Problem) -> Any:

@@ -19,10 +19,12 @@ from mfgnn.dynamics.settings import Settings
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.devices import replicate, shard
 from mfgnn.embedding.embed import embed
+from mfgnn.embedding.padding import padded
 from mfgnn.embedding.skeleton import compress, compression_error
 from mfgnn.measure.problem import Problem
 from mfgnn.measure.target import Target, minibatch
 from mfgnn.model.neuron import Params
+from mfgnn.model.user_code import is_user_defined
 
 # With minibatches, the examples whose predictions are recorded: two steps' worth, within these.
 _MIN_MONITORED, _MAX_MONITORED = 64, 512
@@ -53,12 +55,18 @@ class Forces:
             target = minibatch(target, drawn, total)
         return self._sharded(target)
 
+    @property
+    def num_monitored(self) -> int:
+        """How many examples `monitored` has."""
+        if self.population is None or self.batch_size is None:
+            return self.target.embedding.num_examples
+        return min(max(2 * self.batch_size, _MIN_MONITORED), _MAX_MONITORED, len(self.population))
+
     def monitored(self) -> Target:
         """The examples whose predictions are recorded: with minibatches, a fixed sample."""
         if self.population is None or self.batch_size is None:
             return self._sharded(self.target)
-        size = min(max(2 * self.batch_size, _MIN_MONITORED), _MAX_MONITORED)
-        sample = self.population[:size]
+        sample = self.population[: self.num_monitored]
         target = minibatch(self.target, sample, len(sample))
         weights = target.weights / target.weights.sum()
         return self._sharded(dataclasses.replace(target, weights=weights))
@@ -71,7 +79,8 @@ class KernelControl:
     """Chooses the kernel of a run, and keeps a skeleton accurate as the cloud moves.
 
     Attributes:
-        forces: The current choice.
+        forces: The current choice, in a padded shape. The last examples may have weight zero.
+        monitored: The indices of the examples whose predictions are recorded, without padding.
         skeleton: The skeleton that it uses, or None.
         errors: The skeleton's error at each step at which it was checked.
     """
@@ -88,17 +97,26 @@ class KernelControl:
                 with_minibatches(problem, settings.batch_size, mesh),
                 None,
             )
+        population, size = self._exact.population, self._exact.num_monitored
+        self.monitored = np.arange(size) if population is None else np.asarray(population)[:size]
+        # A user's code may count the examples, or fail on one that has no nodes.
+        self._pads_examples = not any(map(is_user_defined, (problem.loss, settings.integrator)))
         self.use(None)
+
+    @property
+    def target(self) -> Target:
+        """The target on the current kernel, without padding."""
+        exact = self._exact.target
+        return dataclasses.replace(exact, embedding=self.skeleton or exact.embedding)
 
     def use(self, skeleton: Embedding | None) -> None:
         """Switches to this skeleton, or to the exact kernel."""
-        self.skeleton, target, mesh = skeleton, self._exact.target, self._exact.mesh
+        self.skeleton, mesh = skeleton, self._exact.mesh
         if skeleton is not None:
-            target = dataclasses.replace(target, embedding=skeleton)
             one_cpu = jax.default_backend() == "cpu" and jax.process_count() == 1
             if one_cpu and self._total_particles * skeleton.cost < _MIN_SHARDED_COST:
                 mesh = None
-        target = dataclasses.replace(target, alpha=np.asarray(target.alpha, np.float32))
+        target = _padded(self.target, examples=self._pads_examples)
         self.forces = replicate(dataclasses.replace(self._exact, target=target, mesh=mesh), mesh)
 
     def update(self, params: Params, step: int) -> bool:
@@ -129,7 +147,7 @@ class KernelControl:
 
     def report(self, burn_in: int) -> KernelReport:
         forces, name = self.forces, "exact" if self.skeleton is None else "skeleton"
-        embedding = forces.target.embedding
+        embedding = self.target.embedding
         size = embedding.cost
         if forces.batch_size is not None:
             name, size = "minibatch", math.ceil(size * forces.batch_size / embedding.num_examples)
@@ -146,7 +164,15 @@ def with_minibatches(problem: Problem, batch_size: int, mesh: Mesh | None) -> Fo
     target = dataclasses.replace(problem.target, embedding=embedding)
     population = np.random.default_rng(0).permutation(np.flatnonzero(np.asarray(problem.counts)))
     size = min(batch_size, len(population))
-    return Forces(target, mesh, size, jnp.asarray(population.astype(np.int32)))
+    return Forces(target, mesh, size, jax.device_put(population.astype(np.int32)))
+
+
+def _padded(target: Target, *, examples: bool) -> Target:
+    embedding = padded(target.embedding, examples=examples)
+    size, arrays = embedding.num_examples, {"alpha": np.asarray(target.alpha, np.float32)}
+    arrays["labels"] = np.resize(target.labels, (size, *target.labels.shape[1:]))
+    arrays["weights"] = np.pad(target.weights, (0, size - len(target.weights)))
+    return dataclasses.replace(target, embedding=embedding, **arrays)  # type: ignore[arg-type]
 
 
 def _stratified_sample(key: jax.Array, total: int, size: int) -> jax.Array:

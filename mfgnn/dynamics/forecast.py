@@ -10,7 +10,7 @@ from mfgnn.model.priors import relaxation_rate
 from mfgnn.progress import Progress, format_duration
 
 if TYPE_CHECKING:
-    from mfgnn.dynamics.simulate import Simulation
+    from mfgnn.dynamics.driver import Simulation
 
 # Relaxation times of the prior for each effective sample.
 _TYPICAL_MIXING = 2.0

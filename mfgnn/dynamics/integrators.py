@@ -14,6 +14,7 @@ from mfgnn.arguments import hashable, positive
 from mfgnn.errors import InputError
 from mfgnn.measure.target import Target
 from mfgnn.model.neuron import Params
+from mfgnn.randomness import normal_like, split
 
 
 class StepInfo(NamedTuple):
@@ -140,7 +141,7 @@ class EulerMaruyama(Integrator):
     def step(
         self, key: jax.Array, state: OverdampedState, target: Target, step_size: ArrayLike
     ) -> tuple[OverdampedState, StepInfo]:
-        force, noise = target.force(state.params), optax.tree.random_like(key, state.params)
+        force, noise = target.force(state.params), normal_like(key, state.params)
         params = add_scaled(state.params, (step_size, force), (jnp.sqrt(2 * step_size), noise))
         return OverdampedState(reflect(params, noise, target.walls)[0]), StepInfo()
 
@@ -166,12 +167,12 @@ class LeimkuhlerMatthews(Integrator):
     order = 2
 
     def init(self, key: jax.Array, params: Params) -> LeimkuhlerMatthewsState:
-        return LeimkuhlerMatthewsState(params, optax.tree.random_like(key, params))
+        return LeimkuhlerMatthewsState(params, normal_like(key, params))
 
     def step(
         self, key: jax.Array, state: LeimkuhlerMatthewsState, target: Target, step_size: ArrayLike
     ) -> tuple[LeimkuhlerMatthewsState, StepInfo]:
-        force, noise = target.force(state.params), optax.tree.random_like(key, state.params)
+        force, noise = target.force(state.params), normal_like(key, state.params)
         scale = jnp.sqrt(step_size / 2)
         params = add_scaled(state.params, (step_size, force), (scale, noise), (scale, state.noise))
         return LeimkuhlerMatthewsState(*reflect(params, noise, target.walls)), StepInfo()
@@ -208,7 +209,7 @@ class BAOAB(Integrator):
         object.__setattr__(self, "friction", positive("friction", self.friction))
 
     def init(self, key: jax.Array, params: Params) -> KineticState:
-        return KineticState(params, optax.tree.random_like(key, params))
+        return KineticState(params, normal_like(key, params))
 
     def step(
         self, key: jax.Array, state: KineticState, target: Target, step_size: ArrayLike
@@ -220,7 +221,7 @@ class BAOAB(Integrator):
         params, velocity = half_drift(state.params, velocity)
         damping = jnp.expm1(-self.friction * step_size)
         noise_scale = jnp.sqrt(-jnp.expm1(-2 * self.friction * step_size))
-        noise = optax.tree.random_like(key, velocity)
+        noise = normal_like(key, velocity)
         velocity = add_scaled(velocity, (damping, velocity), (noise_scale, noise))
         return KineticState(*half_drift(params, velocity)), StepInfo()
 
@@ -259,9 +260,9 @@ class MALA(Integrator):
     def step(
         self, key: jax.Array, state: OverdampedState, target: Target, step_size: ArrayLike
     ) -> tuple[OverdampedState, StepInfo]:
-        noise_key, accept_key = jax.random.split(key)
+        noise_key, accept_key = split(key)
         length = jnp.sqrt(2 * step_size)
-        noise = optax.tree.random_like(noise_key, state.params)
+        noise = normal_like(noise_key, state.params)
         velocity = add_scaled(noise, (length / 2, target.force(state.params)))
         proposal = add_scaled(state.params, (length, velocity))
         proposal, velocity = reflect(proposal, velocity, target.walls)

@@ -27,6 +27,8 @@ SAMPLE_INTERVAL = 10
 MAX_CHECK_INTERVAL = 500
 DEFAULT_PARTICLES = 1024
 MAX_AVERAGED_BYTES = 2**29
+# The states of the chunks that are queued on a device.
+QUEUED_BYTES = 2**25
 _MIN_AVERAGED_CLOUDS = 4
 # Arrays of the cloud's size at the peak: the state before and after a chunk, force, noise, tiles,
 # and the vectors of the stiffness check.

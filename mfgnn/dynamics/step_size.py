@@ -22,6 +22,7 @@ from mfgnn.dynamics.settings import MAX_CHECK_INTERVAL, SAMPLE_INTERVAL, Setting
 from mfgnn.measure.target import Target
 from mfgnn.model.neuron import Params
 from mfgnn.model.priors import Prior, relaxation_rate
+from mfgnn.randomness import normal_like
 
 # Fractions of the stability limit: the automatic step, and the step that counts as unstable. A run
 # that oscillates stays near the limit itself, because saturation lowers its stiffness.
@@ -195,7 +196,7 @@ def measure_stiffness(key: jax.Array, target: Target, params: Params) -> jax.Arr
         carry = optax.tree.where(is_first, initial, (following, vector, norm, base_force))
         return carry, (diagonal, norm)
 
-    start, norm = _normalise(optax.tree.random_like(key, params))
+    start, norm = _normalise(normal_like(key, params))
     carry = start, start, jnp.zeros_like(norm), start
     is_first = jnp.arange(LANCZOS_ITERATIONS + 1) == 0
     _, (diagonal, off_diagonal) = jax.lax.scan(iterate, carry, is_first)

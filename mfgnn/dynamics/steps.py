@@ -2,7 +2,7 @@
 
 Functions named for replicas take a state with a leading axis of replicas. Noise depends only on
 the key, the replica and the absolute step, so neither the length of a chunk nor the number of
-devices changes a run.
+devices changes a run. The keys come from the host as key data, which saves compiling their hashes.
 """
 
 import dataclasses
@@ -12,19 +12,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike
 
-from mfgnn.arrays import evenly_spaced
+from mfgnn.arrays import evenly_spaced, take
+from mfgnn.compilation import Program
 from mfgnn.dynamics.forces import Forces
 from mfgnn.dynamics.integrators import Integrator, reflect
 from mfgnn.dynamics.step_size import measure_stiffness, measure_wall_force
 from mfgnn.dynamics.trapping import sampled_outputs
-from mfgnn.embedding.devices import SPLIT, WHOLE, gather, jit_wide, map_particles
+from mfgnn.embedding.devices import SPLIT, WHOLE, gather, map_particles
 from mfgnn.embedding.tiles import map_tiles, pad_particles, particles_per_tile
-from mfgnn.measure.problem import Problem
-from mfgnn.model.neuron import Params, count_particles
+from mfgnn.model.neuron import Initialiser, Params, count_particles
+from mfgnn.randomness import as_key, fold_in
 
 _MAX_PREDICTIONS = 256
 
@@ -32,7 +34,8 @@ _MAX_PREDICTIONS = 256
 class Schedule(NamedTuple):
     """The steps of one chunk. Inactive ones pad a short chunk to the compiled length."""
 
-    steps: ArrayLike
+    keys: Any
+    """From `step_keys`."""
     active: ArrayLike
     alphas: ArrayLike
 
@@ -47,37 +50,48 @@ class Chunk(NamedTuple):
     """For each step."""
     risk: jax.Array
     predictions: jax.Array
-    """On evenly spaced graphs."""
+    """On the recorded examples."""
     temperature: jax.Array
 
 
+def step_keys(key_data: Any, steps: Any) -> Any:
+    """The key data of each step's noise and minibatch: … × steps × 2 × 2, in NumPy or JAX."""
+    return fold_in(fold_in(key_data[..., None, :], steps)[..., None, :], np.arange(2))
+
+
+def recorded_examples(num_examples: int, num_replicas: int = 1) -> np.ndarray:
+    """Evenly spaced indices. Many replicas record fewer predictions each."""
+    limit = min(_MAX_PREDICTIONS, max(8, 16 * _MAX_PREDICTIONS // num_replicas))
+    return evenly_spaced(num_examples, limit)
+
+
 def init_state(
-    problem: Problem, integrator: Integrator, key: jax.Array, params: Params, num_particles: int
+    initialiser: Initialiser, integrator: Integrator, keys: Any, params: Params, num_particles: int
 ) -> Any:
-    """The state of one replica, at these parameters or, if they are None, at random ones."""
-    cloud_key, state_key = jax.random.split(key)
+    """The state of one replica, at these parameters or, if they are None, at random ones.
+
+    ``keys`` is the key data for the particles, and for the rest of the state.
+    """
     if params is None:
-        params = problem.initial_params(cloud_key, num_particles)
-        params = reflect(params, params, problem.prior.walls)[0]
-    return integrator.init(state_key, params)
+        params = initialiser(as_key(keys[0]), num_particles)
+        params = reflect(params, params, initialiser.prior.walls)[0]
+    return integrator.init(as_key(keys[1]), params)
 
 
 def take_steps(
     integrator: Integrator,
     forces: Forces,
-    key: jax.Array,
     state: Any,
     schedule: Schedule,
     step_size: ArrayLike,
-    *,
-    num_predictions: int = _MAX_PREDICTIONS,
+    recorded: ArrayLike,
 ) -> Chunk:
     """One chunk of one replica."""
     num_particles = count_particles(state.params)
 
     def step(carry: tuple[Any, Params], entry: Schedule) -> tuple[tuple[Any, Params], jax.Array]:
         state, _ = carry
-        noise_key, batch_key = jax.random.split(jax.random.fold_in(key, entry.steps))
+        noise_key, batch_key = map(as_key, entry.keys)
         new, info = integrator.step(noise_key, state, forces.at(batch_key, entry.alphas), step_size)
         carry = optax.tree.where(entry.active, (new, state.params), carry)
         acceptance = jnp.asarray(getattr(info, "acceptance", 1.0), jnp.float32)
@@ -92,60 +106,49 @@ def take_steps(
         midpoint=jax.tree.map(lambda new, old: (new + old) / 2, state.params, previous),
         acceptance=acceptance,
         risk=monitored.risk(predictions),
-        predictions=predictions[evenly_spaced(len(predictions), num_predictions)].ravel(),
+        predictions=predictions.at[recorded].get(mode="promise_in_bounds").ravel(),
         temperature=jnp.asarray(integrator.temperature(state)),
     )
 
 
-@jax.jit
-def split_key(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A key for the start, and the data of two more: for the noise and for the checks."""
-    start_key, noise_key = jax.random.split(key)
-    return start_key, jax.random.bits(noise_key, (2, 2), "uint32")
-
-
-@functools.partial(jax.jit, static_argnums=(1, 4, 5))
+@functools.partial(Program, level=0, static_argnums=(0, 1, 4))
 def init_replicas(
-    problem: Problem,
-    integrator: Integrator,
-    key: jax.Array,
-    params: Params,
-    num_particles: int,
-    num_replicas: int,
+    initialiser: Initialiser, integrator: Integrator, keys: Any, params: Params, num_particles: int
 ) -> Any:
     """`init_state` of every replica."""
-
-    def init(replica: jax.Array, params: Params) -> Any:
-        replica_key = jax.random.fold_in(key, replica)
-        return init_state(problem, integrator, replica_key, params, num_particles)
-
-    return jax.vmap(init)(jnp.arange(num_replicas), params)
+    init = functools.partial(init_state, initialiser, integrator, num_particles=num_particles)
+    return jax.vmap(init)(keys, params)
 
 
-@functools.partial(jit_wide, static_argnames="integrator")
+@functools.partial(Program, static_argnames="integrator")
 def advance_replicas(
     integrator: Integrator,
     forces: Forces,
-    key_data: jax.Array,
     state: Any,
     schedule: Schedule,
     step_size: ArrayLike,
+    recorded: ArrayLike,
 ) -> Chunk:
-    """`take_steps` of every replica. Many replicas record fewer predictions each."""
-    num_replicas = len(jax.tree.leaves(state.params)[0])
-    size = min(_MAX_PREDICTIONS, max(8, 16 * _MAX_PREDICTIONS // num_replicas))
-    advance = functools.partial(take_steps, integrator, num_predictions=size)
-    return _map_replicas(advance, forces, key_data, state, state.params, schedule, step_size)
+    """`take_steps` of every replica. Only the keys of the schedule have an axis of replicas."""
+
+    def advance(forces: Forces, keys: jax.Array, state: Any, shared: Schedule, *rest: Any) -> Chunk:
+        return take_steps(integrator, forces, state, shared._replace(keys=keys), *rest)
+
+    shared = schedule._replace(keys=None), step_size, recorded
+    return _map_replicas(advance, forces, schedule.keys, state, state.params, *shared)
 
 
-@jit_wide
+@Program
 def inspect_replicas(
-    forces: Forces, key_data: jax.Array, params: Params, alpha: ArrayLike
+    forces: Forces, keys: Any, params: Params, alpha: ArrayLike
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each replica: the stiffness, the wall force, and the variance of a minibatch's force."""
+    """For each replica: the stiffness, the wall force, and the variance of a minibatch's force.
 
-    def inspect(forces: Forces, key: jax.Array, params: Params, alpha: jax.Array) -> Any:
-        start_key, *batch_keys = jax.random.split(key, 3)
+    ``keys`` is the data of three keys for each replica.
+    """
+
+    def inspect(forces: Forces, keys: jax.Array, params: Params, alpha: jax.Array) -> Any:
+        start_key, *batch_keys = map(as_key, keys)
         first, second = (forces.at(key, alpha) for key in batch_keys)
         params = _shard_particles(params, count_particles(params), forces.mesh)
         stiffness = measure_stiffness(start_key, first, params)
@@ -156,13 +159,13 @@ def inspect_replicas(
         variance = optax.tree.norm(difference, squared=True) / (2 * optax.tree.size(params))
         return stiffness, wall_force, variance
 
-    return _map_replicas(inspect, forces, key_data, params, params, alpha)
+    return _map_replicas(inspect, forces, keys, params, params, alpha)
 
 
-@jit_wide
-def monitored_outputs(forces: Forces, params: Params) -> jax.Array:
-    """`sampled_outputs` on the graphs whose predictions are recorded."""
-    return gather(sampled_outputs(forces.monitored().embedding, params), forces.mesh)
+@Program
+def monitored_outputs(forces: Forces, params: Params, examples: jax.Array) -> jax.Array:
+    """`sampled_outputs` on some of the examples whose predictions are recorded."""
+    return gather(sampled_outputs(forces.monitored().embedding, params, examples), forces.mesh)
 
 
 def shards_replicas(mesh: Mesh | None, num_replicas: int) -> bool:
@@ -173,12 +176,12 @@ def shards_replicas(mesh: Mesh | None, num_replicas: int) -> bool:
 def _map_replicas(
     function: Callable[..., Any],
     forces: Forces,
-    key_data: jax.Array,
+    keys: Any,
     stacked: Any,
     params: Params,
     *arguments: Any,
 ) -> Any:
-    """``function(forces, key, entry, *arguments)`` for each entry of ``stacked``.
+    """``function(forces, own keys, entry, *arguments)`` for each entry of ``stacked``.
 
     The mesh shards either the replicas, or the particles of one replica at a time.
     """
@@ -190,17 +193,18 @@ def _map_replicas(
     batch = particles_per_tile(num_particles * forces.target.embedding.peak_size, minimum=1)
 
     def map_local(shared: tuple, entries: tuple[jax.Array, Any]) -> Any:
-        forces, key_data, arguments = shared
+        forces, arguments = shared
 
         def apply(entry: tuple[jax.Array, Any]) -> Any:
-            key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-            return function(forces, jax.random.fold_in(key, entry[0]), entry[1], *arguments)
+            return function(forces, *entry, *arguments)
 
-        if forces.mesh is not None or min(batch, count_particles(entries)) == 1:
+        if count_particles(entries) == 1:
+            return take(apply(take(entries, 0)), None)
+        if forces.mesh is not None or batch == 1:
             return jax.lax.map(apply, entries)
         return map_tiles(jax.vmap(apply), entries, batch)
 
-    shared, entries = (forces, key_data, arguments), (jnp.arange(num_replicas), stacked)
+    shared, entries = (forces, arguments), (keys, stacked)
     if mesh is None or not by_replica:
         return gather(map_local(shared, entries), mesh)
     padded = pad_particles(entries, num_replicas + -num_replicas % mesh.size)

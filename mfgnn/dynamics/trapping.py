@@ -20,14 +20,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
-from mfgnn.arrays import evenly_spaced, matmul, namespace, take
-from mfgnn.embedding.base import Embedding, squeeze_outputs
+from mfgnn.arrays import evenly_spaced, map_entries, matmul, namespace, repeat, take, to_host
+from mfgnn.compilation import Program
+from mfgnn.embedding.base import Embedding
+from mfgnn.embedding.one_off import one_off
 from mfgnn.embedding.tiles import map_tiles
-from mfgnn.measure.target import Target, risk_slopes
+from mfgnn.measure.target import Target
+from mfgnn.model import blocks
 from mfgnn.model.neuron import Params, count_particles
-from mfgnn.model.priors import prior_score, scattered_values
+from mfgnn.model.priors import Prior, prior_score, scattered_values
+from mfgnn.model.tasks import evaluate_loss
 
 # At a lag of half the averaged steps. Above it, the start still shows in the average.
 MAX_AUTOCORRELATION = 0.5
@@ -57,9 +60,14 @@ def lagged_pairs(num_clouds: int, num_particles: int) -> tuple[np.ndarray, np.nd
     return particles, earlier, earlier + lag
 
 
-def sampled_outputs(embedding: Embedding, params: Params) -> jax.Array:
-    """Φ on evenly spaced graphs, with one row for each particle."""
-    some = embedding.select(jnp.asarray(evenly_spaced(embedding.num_examples, _NUM_GRAPHS)))
+def sampled_examples(num_examples: int) -> np.ndarray:
+    """The examples on which particles are compared."""
+    return evenly_spaced(num_examples, _NUM_GRAPHS)
+
+
+def sampled_outputs(embedding: Embedding, params: Params, examples: Any) -> jax.Array:
+    """Φ on these distinct examples, with one row for each particle."""
+    some = embedding.select(jnp.asarray(examples))
 
     def rows(tile: Params) -> jax.Array:
         return some.outputs(tile).reshape(-1, count_particles(tile)).T
@@ -89,12 +97,12 @@ def slowest_autocorrelation(outputs: Any, num_pairs: int) -> Any:
     return numpy.linalg.eigvalsh((lagged + lagged.T) / 2)[-1].clip(0, 1)
 
 
-@jax.jit
-def has_empty_mode(target: Target, exact: Embedding, clouds: Params, num_clouds: Any) -> jax.Array:
+@np.errstate(all="ignore")
+def has_empty_mode(target: Target, exact: Embedding, clouds: Params, num_clouds: int) -> Any:
     """Whether moving one particle to a place that none has found would raise the density by far.
 
     The first half of the clouds guides the search and the second tests its result, so that noise
-    in the predictions does not pass for a mode.
+    in the predictions does not pass for a mode. It runs on the host, unless the clouds are traced.
 
     Args:
         target: The density of the run.
@@ -102,28 +110,34 @@ def has_empty_mode(target: Target, exact: Embedding, clouds: Params, num_clouds:
         clouds: Clouds from after the burn-in along a leading axis, in order of time.
         num_clouds: How many of them are distinct, if some are repeated to fill a fixed shape.
     """
-    predictions = jax.lax.map(target.embedding.predict, clouds)
-    half, loss, labels = len(predictions) // 2, target.loss, target.labels
-    weights = target.alpha * target.weights
-    slopes = jax.vmap(lambda each: risk_slopes(loss, each, labels, weights))(predictions)
+    numpy, loss = namespace(clouds), target.loss
+    size, width = jax.tree.leaves(clouds)[0].shape[:2]
+    starts, half = _starts(target, clouds), size // 2
+    predictions = map_entries(one_off(target.embedding, starts, size * width).predict, clouds)
+    labels, weights = map(numpy.asarray, (target.labels, target.weights))
+    weights = numpy.asarray(target.alpha, weights.dtype) * weights
+    slopes = evaluate_loss(loss, predictions, labels, "slope").reshape(size, len(weights), -1)
+    slopes = weights[:, None] * slopes
     cotangent = slopes[:half].mean(axis=0)
 
-    modes = _ascend(target, cotangent, _starts(target, clouds))
-    log_prior = _log_prior(target, modes)
-    heights = jnp.nan_to_num(log_prior - exact.potential(modes, cotangent), nan=-jnp.inf)
+    modes = _ascend(target, cotangent, starts)
+    log_prior, kernel = _prior_terms(target.prior, modes)[0], one_off(exact, modes)
+    heights = numpy.nan_to_num(log_prior - kernel.potential(modes, cotangent), nan=-np.inf)
     occupied, other = heights[:_NUM_OCCUPIED].argmax(), heights[_NUM_OCCUPIED:].argmax()
-    pair = jnp.stack([occupied, _NUM_OCCUPIED + other])
-    change = jnp.diff(exact.outputs(take(modes, pair)))[..., 0]
-    gains = jnp.diff(log_prior[pair]) - matmul(slopes.reshape(len(slopes), -1), change.ravel())
+    pair = numpy.stack([occupied, _NUM_OCCUPIED + other])
+    change = numpy.diff(kernel.outputs(take(modes, pair)))[..., 0]
+    gains = numpy.diff(log_prior[pair]) - matmul(slopes.reshape(size, -1), change.ravel())
 
     # The particle also changes the predictions, at a cost that is quadratic in the move. Where
     # that outweighs its gain, only a fraction of the move is made, as by a smaller output weight.
-    width, change = jax.tree.leaves(clouds)[0].shape[1], squeeze_outputs(change)
-    curved = change * loss.curvature_product(predictions.mean(axis=0), labels, change)
-    cost = matmul(weights, curved.reshape(len(weights), -1).sum(axis=1).clip(0)) / (2 * width)
-    fraction = jnp.clip(gains[:half].mean() / (2 * cost + 1e-30), 0, 1)
+    curvatures = evaluate_loss(loss, predictions.mean(axis=0), labels, "curvature")
+    curved = change * blocks.multiply(blocks.as_blocks(curvatures), change.ravel()).reshape(
+        change.shape
+    )
+    cost = matmul(weights, curved.sum(axis=1).clip(0)) / (2 * width)
+    fraction = numpy.clip(gains[:half].mean() / (2 * cost + 1e-30), 0, 1)
     gains = fraction * gains - fraction**2 * cost
-    noise = gains.std(ddof=1) / jnp.sqrt(num_clouds / 2)
+    noise = gains.std(ddof=1) / math.sqrt(num_clouds / 2)
     dimension = sum(leaf[0].size for leaf in jax.tree.leaves(modes))
     return gains[half:].mean() > _MARGIN + dimension + 4 * noise
 
@@ -141,34 +155,46 @@ def _starts(target: Target, clouds: Params) -> Params:
             others = generator.uniform(*target.walls, (_NUM_STARTS, *shape))
         else:
             others = scattered_values(target.prior, generator, scales, shape)
-        return jnp.concatenate([leaf.reshape(-1, *shape)[occupied], others.astype(leaf.dtype)])
+        parts = leaf.reshape(-1, *shape)[occupied], others.astype(leaf.dtype)
+        return namespace(leaf).concatenate(parts)
 
     return jax.tree.map(starts, clouds)
 
 
 def _ascend(target: Target, cotangent: jax.Array, starts: Params) -> Params:
     """Maximises log π − cotangent·Φ by Rprop, whose step for each parameter needs no scale."""
-    flat, unflatten = ravel_pytree(starts)
-    # Walls that differ by coordinate belong to particles that are one vector.
-    low, high = (
-        np.resize(wall, flat.shape if np.ndim(wall) else ())
-        for wall in target.walls or (-np.inf, np.inf)
-    )
+    numpy, (low, high) = namespace(starts), target.walls or (-np.inf, np.inf)
+    kernel = one_off(target.embedding, starts, _ITERATIONS * count_particles(starts))
 
-    def step(carry: tuple, _: None) -> tuple[tuple, None]:
-        flat, sizes, previous = carry
-        params = unflatten(flat)
-        score = ravel_pytree(prior_score(target.prior, params))[0]
-        gradient = ravel_pytree(target.embedding.pullback(params, cotangent))[0]
-        signs = jnp.sign(jnp.nan_to_num(score - gradient)).astype(flat.dtype)
-        sizes = sizes * jnp.where(signs * previous < 0, 0.5, 1 + 0.2 * signs * previous)
-        return (jnp.clip(flat + sizes * signs, low, high).astype(flat.dtype), sizes, signs), None
+    def direction(score: Any, gradient: Any) -> Any:
+        return numpy.sign(numpy.nan_to_num(score - gradient)).astype(score.dtype)
 
-    sizes = 0.1 * (abs(flat) + target.prior.stiffness**-0.5)
-    return unflatten(jax.lax.scan(step, (flat, sizes, 0 * flat), length=_ITERATIONS)[0][0])
+    def adapted(sizes: Any, signs: Any, previous: Any) -> Any:
+        factors = numpy.where(signs * previous < 0, 0.5, 1 + 0.2 * signs * previous)
+        return (sizes * factors).astype(sizes.dtype)
+
+    def moved(values: Any, sizes: Any, signs: Any) -> Any:
+        return numpy.clip(values + sizes * signs, low, high).astype(values.dtype)
+
+    def step(carry: tuple[Params, Params, Params]) -> tuple[Params, Params, Params]:
+        params, sizes, previous = carry
+        score = _prior_terms(target.prior, params)[1]
+        signs = jax.tree.map(direction, score, kernel.pullback(params, cotangent))
+        sizes = jax.tree.map(adapted, sizes, signs, previous)
+        return jax.tree.map(moved, params, sizes, signs), sizes, signs
+
+    scale = target.prior.stiffness**-0.5
+    sizes = jax.tree.map(lambda leaf: (0.1 * (abs(leaf) + scale)).astype(leaf.dtype), starts)
+    return repeat(step, (starts, sizes, jax.tree.map(numpy.zeros_like, starts)), _ITERATIONS)[0]
 
 
-def _log_prior(target: Target, params: Params) -> jax.Array:
-    """log π of each particle."""
-    terms = [target.prior.log_density(leaf) for leaf in jax.tree.leaves(params)]
-    return jnp.hstack([term.reshape(len(term), -1) for term in terms]).sum(axis=1)
+def _prior_terms(prior: Prior, params: Params) -> tuple[Any, Params]:
+    """log π of each particle and its gradient, in NumPy or JAX."""
+    if namespace(params) is np:
+        return to_host(_compiled_prior_terms(prior, params))
+    terms = [prior.log_density(leaf) for leaf in jax.tree.leaves(params)]
+    log_prior = jnp.hstack([term.reshape(len(term), -1) for term in terms]).sum(axis=1)
+    return log_prior, prior_score(prior, params)
+
+
+_compiled_prior_terms = Program(_prior_terms, level=0, static_argnums=0)

@@ -29,7 +29,7 @@ from mfgnn.embedding.factors import Factors, SparsePooling, readout_weights
 from mfgnn.embedding.feature_map import FeatureMap
 from mfgnn.embedding.neurons import JraphBatch, padded_batch
 from mfgnn.embedding.tiles import sum_over
-from mfgnn.model.networks import Network
+from mfgnn.model.networks import Network, kernel_model
 from mfgnn.model.neuron import Model, Params
 
 
@@ -164,10 +164,14 @@ def node_batches(
     weights[batch, position] = readout_weights(model, sizes)
     nodes = np.broadcast_to(np.arange(shape[1], dtype=np.int32), shape)
     pooling = SparsePooling(
-        jnp.asarray(owners), jnp.asarray(nodes), jnp.asarray(weights), examples.shape[1], shape[1]
+        jax.device_put(owners),
+        jax.device_put(nodes),
+        jax.device_put(weights),
+        examples.shape[1],
+        shape[1],
     )
-    stacked = FeatureMap(jnp.asarray(types), pooling, model)
-    return Batches(stacked, jnp.asarray(examples), len(sizes))
+    stacked = FeatureMap(jax.device_put(types), pooling, kernel_model(model))
+    return Batches(stacked, jax.device_put(examples), len(sizes))
 
 
 def jraph_batches(
@@ -191,5 +195,5 @@ def jraph_batches(
         return table
 
     edges = jax.tree.map(laid_out, graphs.edges)
-    stacked = jax.tree.map(jnp.asarray, padded_batch(nodes, ends, n_node, n_edge, edges))
-    return Batches(JraphBatch(stacked, model), jnp.asarray(packing.examples), len(packing.batch))
+    stacked = jax.tree.map(jax.device_put, padded_batch(nodes, ends, n_node, n_edge, edges))
+    return Batches(JraphBatch(stacked, model), jax.device_put(packing.examples), len(packing.batch))

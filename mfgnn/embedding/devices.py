@@ -52,11 +52,6 @@ def flatten_mesh(mesh: Mesh | None) -> Mesh | None:
     return None if mesh is None or mesh.size == 1 else Mesh(mesh.devices.ravel(), (AXIS,))
 
 
-def jit_wide(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`jax.jit` with the widest vectors that the CPU has. JAX allows it only at the top level."""
-    return jax.jit(function, compiler_options={"xla_cpu_prefer_vector_width": 512}, **options)
-
-
 def replicate(tree: Any, mesh: Mesh | None) -> Any:
     """Puts a whole copy on every device of the mesh, or on the default device."""
     if mesh is None:

@@ -27,7 +27,7 @@ from mfgnn.embedding.neurons import JraphBatch, node_batch
 from mfgnn.embedding.tiles import tile_sizes
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.nodes import NodeDataset
-from mfgnn.model.networks import Network
+from mfgnn.model.networks import Network, kernel_model
 from mfgnn.model.neuron import Model
 
 # Two passes over a type cost about as much as one pass over this many nodes.
@@ -75,13 +75,13 @@ def embed_in_parts(model: Model, data: Dataset) -> Iterator[Embedding]:
     for rows in embed_parts(model, data, size * max(PART_ENTRIES // (size * dimension), 1)):
         padded = np.pad(rows, ((0, -len(rows) % size), (0, 0)))
         for part in np.split(padded, len(padded) // size):
-            yield FeatureMap(jnp.asarray(part.T), pooling, model)
+            yield FeatureMap(jax.device_put(part.T), pooling, kernel_model(model))
 
 
 def from_factors(factors: Factors) -> Embedding:
     """The kernel of factors on the host."""
-    types = jnp.asarray(factors.types.T.astype(np.float32))
-    return FeatureMap(types, as_pooling(factors.pooling), factors.model)
+    types = jax.device_put(factors.types.T.astype(np.float32))
+    return FeatureMap(types, as_pooling(factors.pooling), kernel_model(factors.model))
 
 
 def with_types(factors: Factors, types: jax.Array) -> Embedding:
@@ -152,7 +152,7 @@ def embed_stacked(model: Model, samples: Sequence[Dataset]) -> Embedding:
         num_types,
     )
     types = _stack_padded([factors.types.T for factors in merged], num_types)
-    return FeatureMap(types, pooling, model)
+    return FeatureMap(types, pooling, kernel_model(model))
 
 
 def stack(embeddings: Sequence[Embedding], rank: int = 0) -> Embedding:
@@ -187,4 +187,4 @@ def _stack_padded(arrays: Sequence[np.ndarray], length: int) -> jax.Array:
     stacked = np.zeros((len(arrays), *first.shape[:-1], length), first.dtype)
     for row, array in zip(stacked, arrays, strict=True):
         row[..., : array.shape[-1]] = array
-    return jnp.asarray(stacked)
+    return jax.device_put(stacked)

@@ -38,7 +38,7 @@ class Factors:
         types: Z, as types × dim.
         pooling: P, as examples × types. In JAX it is a `Pooling`, and on the host a NumPy or a
             SciPy sparse array.
-        model: The network, for φ and a.
+        model: A network with the φ, the a and the γ·c of the one that was embedded.
     """
 
     types: Any
@@ -103,12 +103,12 @@ Pooling = DensePooling | SparsePooling
 def as_pooling(matrix: Any) -> Pooling:
     """A NumPy or sparse matrix on the device, in whichever form multiplies faster."""
     if not scipy.sparse.issparse(matrix):
-        return DensePooling(jnp.asarray(matrix.astype(np.float32)))
+        return DensePooling(jax.device_put(matrix.astype(np.float32)))
     if np.prod(matrix.shape) <= _SPARSE_COST * matrix.nnz:
         return as_pooling(matrix.astype(np.float32).toarray())
     matrix = matrix.tocoo()
-    examples, types = (jnp.asarray(index.astype(np.int32)) for index in matrix.coords)
-    weights = jnp.asarray(matrix.data.astype(np.float32))
+    examples, types = (jax.device_put(index.astype(np.int32)) for index in matrix.coords)
+    weights = jax.device_put(matrix.data.astype(np.float32))
     return SparsePooling(examples, types, weights, *matrix.shape)
 
 
@@ -175,15 +175,16 @@ def features(model: Network, types: Any, hidden: Any) -> Any:
 
 
 def feature_tiles(
-    model: Network, types: np.ndarray, hidden: np.ndarray
+    model: Network, types: np.ndarray, hidden: np.ndarray, *, min_size: int = 8
 ) -> Iterator[tuple[slice, np.ndarray]]:
     """`features` on the host, for one slice of the particles at a time."""
-    for tile in _host_tiles(types, hidden):
+    for tile in host_tiles(types, hidden, min_size):
         yield tile, features(model, types, hidden[tile])
 
 
-def _host_tiles(types: np.ndarray, hidden: np.ndarray) -> Iterator[slice]:
-    size = max(_HOST_TILE // len(types), 8)
+def host_tiles(types: np.ndarray, hidden: np.ndarray, min_size: int = 8) -> Iterator[slice]:
+    """Slices of the particles whose activations fit in the cache."""
+    size = max(_HOST_TILE // len(types), min_size)
     for start in range(0, len(hidden), size):
         yield slice(start, min(start + size, len(hidden)))
 
@@ -219,7 +220,7 @@ def ridge_sum_and_gradient(
     sums = np.empty((len(hidden), *coefficients.shape[1:]), hidden.dtype)
     gradient, is_scalar = np.empty_like(hidden), coefficients.ndim == 1
     weighted = coefficients[:, None] * types if is_scalar else types
-    for tile in _host_tiles(types, hidden):
+    for tile in host_tiles(types, hidden):
         values, slopes = values_and_slopes(activation_of(model), types @ hidden[tile].T)
         sums[tile] = (coefficients.T @ values).T
         slopes = slopes if is_scalar else slopes * (coefficients @ outer_slope(sums[tile]).T)

@@ -15,10 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from mfgnn.arrays import is_traced, is_tracing, matmul, namespace, pytree, static, take
+from mfgnn.arrays import is_traced, is_tracing, matmul, namespace, pytree, static
+from mfgnn.compilation import Program
 from mfgnn.embedding.base import Embedding, squeeze_outputs
-from mfgnn.embedding.devices import gather, jit_wide, map_particles, shard
+from mfgnn.embedding.devices import gather, map_particles, shard
 from mfgnn.embedding.factors import DensePooling, Factors, feature_tiles, features
+from mfgnn.embedding.one_off import HOST_TILE, host_outputs
 from mfgnn.embedding.tiles import map_tiles, sum_tiles
 from mfgnn.errors import InputError
 from mfgnn.model.networks import (
@@ -30,8 +32,6 @@ from mfgnn.model.networks import (
 )
 from mfgnn.model.neuron import Params, count_particles
 
-# Particles in each call of a loop on the host. It is one size, because each is a compilation.
-HOST_TILE = 128
 # Entries of a matrix that are stored: in float64 (1 GB), in float32, and for each vmapped copy.
 _MAX_STORED, _MAX_STORED_OUTPUTS, _MAX_TRACED_OUTPUTS = 2**27, 2**26, 2**23
 
@@ -88,21 +88,6 @@ def output_matrix(
         return _Rows(_all_output_rows(embedding, params, mesh))
     shape = jax.eval_shape(type(embedding).predict, embedding, params).shape
     return _KernelMatrix(shard(embedding, mesh), params, jnp.zeros(shape))
-
-
-def host_outputs(embedding: Embedding, params: Params) -> np.ndarray:
-    """`Embedding.outputs` for any number of particles, on the host. It may be read-only."""
-    size, params = count_particles(params), jax.device_get(params)
-    tile = HOST_TILE if embedding.has_factors else min(embedding.tile, size)
-    if size == tile:
-        return np.asarray(_compiled_outputs(embedding, params))
-    for start in range(0, size, tile):
-        indices = np.minimum(np.arange(start, start + tile), size - 1)
-        values = np.asarray(_compiled_outputs(embedding, take(params, indices)))
-        if start == 0:
-            outputs = np.empty((*values.shape[:2], size), values.dtype)
-        outputs[..., start : start + tile] = values[..., : size - start]
-    return outputs
 
 
 @functools.partial(jax.jit, static_argnames="model")
@@ -379,7 +364,7 @@ class BlockMatrix(FeatureMatrix):
         return [scale * np.asarray(result, np.float64) for result in results]
 
 
-@functools.partial(jit_wide, static_argnums=(2, 3))
+@functools.partial(Program, static_argnums=(2, 3))
 def _block_product(block: FeatureMatrix, argument: Any, method: str, mesh: Mesh | None) -> Any:
     return gather(getattr(block, method)(argument), mesh)
 
@@ -397,8 +382,3 @@ def _all_output_rows(embedding: Embedding, params: Params, mesh: Mesh | None) ->
 def _output_rows(embedding: Embedding, tile: Params) -> jax.Array:
     """Φ with one row for each particle."""
     return embedding.outputs(tile).reshape(-1, count_particles(tile)).T
-
-
-@jax.jit
-def _compiled_outputs(embedding: Embedding, params: Params) -> jax.Array:
-    return embedding.outputs(params)

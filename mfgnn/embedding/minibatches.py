@@ -23,7 +23,7 @@ from mfgnn.embedding.neurons import JraphBatch, padded_batch, with_spare_row
 from mfgnn.embedding.tiles import tile_sizes
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.batches import offsets
-from mfgnn.model.networks import Network
+from mfgnn.model.networks import Network, kernel_model
 from mfgnn.model.neuron import Model, Params, count_particles
 
 # Merging equal nodes makes graphs of one size ragged, so it must save at least this share.
@@ -129,31 +129,25 @@ def windows(model: Model, data: Dataset) -> Windows:
     )
     first = np.column_stack([offsets(column) for column in sizes.T])
     return Windows(
-        jax.tree.map(jnp.asarray, rows),
-        jnp.asarray(first.astype(np.int32)),
-        jnp.asarray(sizes.astype(np.int32)),
-        jnp.asarray(np.int32(len(data))),
+        jax.device_put(rows),
+        jax.device_put(first.astype(np.int32)),
+        jax.device_put(sizes.astype(np.int32)),
+        jax.device_put(np.int32(len(data))),
         tuple(np.maximum(sizes.max(axis=0), 1).tolist()),
         tuple(sizes.mean(axis=0).tolist()),
         float(max(sizes[:, 0].min(), sizes[:, 0].mean() / 1.5)),
     )
 
 
-def with_shared_structure(
-    embedding: Embedding, model: Network, node_range: tuple[int, int] | None
-) -> Embedding:
-    """A network's kernel for minibatches, in a form whose compilation other data sets can share.
+def with_shared_shapes(embedding: Embedding, node_range: tuple[int, int]) -> Embedding:
+    """A network's kernel for minibatches, in shapes that other data sets can share.
 
     Args:
         embedding: The kernel.
-        model: A network with the same φ and a. The filter and the readout are in the arrays.
-        node_range: The fewest and the most nodes of a graph in any of the data sets, or None to
-            keep the shapes.
+        node_range: The fewest and the most nodes of a graph in any of the data sets.
     """
     assert isinstance(embedding, Windows) and isinstance(embedding.rows, _NodeRows)
-    rows = dataclasses.replace(embedding.rows, model=model)
-    if node_range is None:
-        return dataclasses.replace(embedding, rows=rows)
+    rows = embedding.rows
     small, large = (-(-nodes // rows.length) for nodes in node_range)
     total = large * embedding.num_examples
     rows = jax.tree.map(lambda leaf: np.resize(leaf, (total, *leaf.shape[1:])), rows)
@@ -238,7 +232,7 @@ def _node_rows(model: Network, data: Dataset) -> tuple[Any, np.ndarray]:
     ends = np.repeat(np.cumsum(sizes), -sizes % length)
     nodes = np.insert(nodes, ends, 0, axis=0).reshape(-1, length, nodes.shape[1])
     in_rows: Any = np.insert(weights, ends, 0).reshape(-1, length).astype(np.float32)
-    return _NodeRows(nodes, in_rows, model), -(-sizes[:, None] // length)
+    return _NodeRows(nodes, in_rows, kernel_model(model)), -(-sizes[:, None] // length)
 
 
 def _graph_rows(model: Model, data: Dataset) -> tuple[Any, np.ndarray]:

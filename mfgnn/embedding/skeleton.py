@@ -20,7 +20,7 @@ import scipy.linalg
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import from_factors
 from mfgnn.embedding.factors import Factors, features
-from mfgnn.embedding.matrices import HOST_TILE, host_outputs
+from mfgnn.embedding.one_off import HOST_TILE, host_outputs
 from mfgnn.model.networks import Network, constant_feature, join, output_weight_on_host, split
 
 

@@ -20,17 +20,28 @@ class TileSizes(NamedTuple):
     """Graphs of typical size in one window of a minibatch, at most."""
     part_nodes: int
     """Nodes of a large graph that are predicted at once."""
+    dispatched: int
+    """Activations that are queued on the device before the host waits for a result."""
+
+
+_CPU = TileSizes(
+    tile=2**17, stored=2**21, batch_nodes=256, window_graphs=16, part_nodes=2**10, dispatched=2**26
+)
+_ACCELERATOR = TileSizes(
+    tile=2**26,
+    stored=2**27,
+    batch_nodes=2**14,
+    window_graphs=128,
+    part_nodes=2**15,
+    dispatched=2**36,
+)
 
 
 def tile_sizes() -> TileSizes:
     """Tiles that stay in the caches of a CPU, or few, large launches on an accelerator."""
     if jax.default_backend() == "cpu":
-        return TileSizes(
-            tile=2**17, stored=2**21, batch_nodes=256, window_graphs=16, part_nodes=2**10
-        )
-    return TileSizes(
-        tile=2**26, stored=2**27, batch_nodes=2**14, window_graphs=128, part_nodes=2**15
-    )
+        return _CPU
+    return _ACCELERATOR
 
 
 def particles_per_tile(size: int, *, minimum: int = 8) -> int:

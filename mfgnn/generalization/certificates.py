@@ -23,8 +23,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arrays import pytree, static
+from mfgnn.compilation import Program
 from mfgnn.embedding.base import expand_outputs, squeeze_outputs, sum_outputs
-from mfgnn.embedding.devices import jit_wide
 from mfgnn.embedding.matrices import FeatureMatrix
 from mfgnn.generalization.response_matrix import ResponseMatrix
 from mfgnn.gibbs.density import Density
@@ -158,7 +158,7 @@ def _for_tiles(function: Callable[..., Any], num_shared: int = 1) -> Callable[..
         each = functools.partial(function, *arguments[:num_shared])
         return jax.vmap(each)(*arguments[num_shared:])
 
-    return jit_wide(mapped)
+    return Program(mapped)
 
 
 @functools.partial(_for_tiles, num_shared=2)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arguments import choose, overridden
-from mfgnn.embedding.matrices import host_outputs
+from mfgnn.embedding.one_off import host_outputs
 from mfgnn.errors import InputError
 from mfgnn.graphs import batches
 from mfgnn.graphs.base import Dataset

@@ -17,7 +17,7 @@ import scipy.special
 from mfgnn.arguments import count, random_key
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import embed
-from mfgnn.embedding.matrices import host_outputs
+from mfgnn.embedding.one_off import host_outputs
 from mfgnn.generalization.assumptions import Bound, assess, checked_delta, why_not_a_sample
 from mfgnn.generalization.constants import constants, fitted_features
 from mfgnn.gibbs.measure import numpy_generator

@@ -14,7 +14,7 @@ import numpy as np
 
 from mfgnn.arguments import count
 from mfgnn.arrays import pytree, take, to_host
-from mfgnn.embedding.devices import jit_wide
+from mfgnn.compilation import Program
 from mfgnn.errors import InputError
 from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.learners.base import Fit, Learner, runs_on_host
@@ -153,7 +153,7 @@ def _fit(learner: Learner, problem: Problem, fields: dict[str, Any], keys: jax.A
     return jax.tree.map(lambda leaf: np.asarray(leaf)[None], fit)
 
 
-@jit_wide
+@Program
 def fit_variants(
     learner: Learner, problem: Problem, fields: dict[str, Any], keys: jax.Array
 ) -> Fit:
@@ -161,7 +161,7 @@ def fit_variants(
     return jax.vmap(lambda own, key: learner.fit(_variant(problem, own), key))(fields, keys)
 
 
-@functools.partial(jit_wide, static_argnames=("function", "options"))
+@functools.partial(Program, static_argnames=("function", "options"))
 def map_variants(
     function: Callable[..., Any],
     problem: Problem,

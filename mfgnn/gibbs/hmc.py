@@ -15,9 +15,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mfgnn.arrays import matmul, namespace
+from mfgnn.compilation import Program
 from mfgnn.dynamics.integrators import reflect
 from mfgnn.embedding.base import Embedding
-from mfgnn.embedding.devices import gather, jit_wide, map_particles
+from mfgnn.embedding.devices import gather, map_particles
 from mfgnn.gibbs.density import Density, Points
 from mfgnn.model.priors import stiffnesses
 
@@ -146,7 +147,7 @@ class AdaptiveHMC:
         self.root = axes * widths @ axes.T
 
 
-@functools.partial(jit_wide, static_argnums=(0, 8))
+@functools.partial(Program, static_argnums=(0, 8))
 def _compiled_move(
     density: Density, embedding: Embedding, dual_variables: Any, seed: Any, *arguments: Any
 ) -> Move:

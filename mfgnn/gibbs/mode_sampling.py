@@ -15,8 +15,8 @@ import jax
 import numpy as np
 import scipy.special
 
+from mfgnn.compilation import Program
 from mfgnn.embedding.base import Embedding
-from mfgnn.embedding.devices import jit_wide
 from mfgnn.gibbs.density import Density
 from mfgnn.gibbs.hmc import systematic_resample
 from mfgnn.gibbs.modes import gradient_ascent
@@ -223,7 +223,7 @@ def _evaluate(
     )
 
 
-@functools.partial(jit_wide, static_argnums=0)
+@functools.partial(Program, static_argnums=0)
 def _compiled(density: Density, *arguments: Any) -> Any:
     return density.evaluate(*arguments)
 

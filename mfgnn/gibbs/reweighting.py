@@ -23,10 +23,10 @@ from mfgnn.embedding.factors import Factors
 from mfgnn.embedding.matrices import (
     BlockMatrix,
     FeatureMatrix,
-    host_outputs,
     output_matrix,
     require_factors,
 )
+from mfgnn.embedding.one_off import host_outputs
 from mfgnn.gibbs.density import Density
 from mfgnn.gibbs.hmc import systematic_resample
 from mfgnn.gibbs.newton import DualProblem, Risk, State, prediction_scale

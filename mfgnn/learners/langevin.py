@@ -10,8 +10,9 @@ import numpy as np
 
 from mfgnn.arguments import count, optional, positive, positive_finite
 from mfgnn.arrays import is_traced
+from mfgnn.dynamics.fixed_length import FIXED_CHUNKS, simulate_fixed
 from mfgnn.dynamics.integrators import BAOAB, Integrator, check_integrator
-from mfgnn.dynamics.simulate import FIXED_CHUNKS, simulate, simulate_fixed
+from mfgnn.dynamics.simulate import simulate
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.skeleton import compress
 from mfgnn.errors import InputError

@@ -1,6 +1,7 @@
 """Empirical measures: one cloud of particles, and clouds pooled over time."""
 
 import functools
+import math
 import weakref
 from typing import Any, Self, TypeVar
 
@@ -9,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mfgnn.arguments import count
-from mfgnn.arrays import namespace, take
+from mfgnn.arrays import map_entries, namespace, take, to_host
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.matrices import centred_outputs
+from mfgnn.embedding.one_off import one_off
 from mfgnn.errors import InputError
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.schema import Schema
@@ -88,7 +90,13 @@ class ParticleCloud(Measure):
         known = vars(self).setdefault("_predictions", weakref.WeakKeyDictionary())
         if embedding in known:
             return known[embedding]
-        predictions = _predict(embedding, self.params, self.num_replicas is not None)
+        kernel = one_off(embedding, self.params, math.prod(self._leading))
+        if kernel is embedding:
+            predictions = _predict(embedding, self.params, self.num_replicas is not None)
+        elif self.num_replicas is None:
+            predictions = jax.device_put(kernel.predict(self.params))
+        else:
+            predictions = jax.device_put(map_entries(kernel.predict, to_host(self.params)))
         if not isinstance(predictions, jax.core.Tracer):
             known[embedding] = predictions
         return predictions

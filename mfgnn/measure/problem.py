@@ -1,5 +1,6 @@
 """The KL-regularised learning problem."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from mfgnn.arguments import count, hashable, positive
-from mfgnn.arrays import is_traced
+from mfgnn.arrays import eagerly, is_traced
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import embed
 from mfgnn.errors import InputError, warn
@@ -20,9 +21,9 @@ from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.target import Target, risk_slopes
 from mfgnn.model.losses import Logistic, Loss, MarginLoss
-from mfgnn.model.neuron import Model, Neuron, Params, initial_params, template_for
+from mfgnn.model.neuron import Initialiser, Model, Neuron, Params, template_for
 from mfgnn.model.priors import Gaussian, Prior, num_coordinates
-from mfgnn.model.tasks import as_loss, task_of
+from mfgnn.model.tasks import as_loss, evaluate_loss, task_of
 from mfgnn.model.vector_losses import VectorLoss
 
 _LEAVES = ("embedding", "labels", "counts", "alpha")
@@ -108,7 +109,7 @@ class Problem:
         self.model, self.prior = model, _checked_prior(prior, model, self.schema)
         self.counts = _checked_counts(counts, len(data))
         self.embedding: Embedding = embed(model, data)
-        self.labels = jnp.asarray(labelled.labels)
+        self.labels = jax.device_put(labelled.labels)
         self._data: Dataset | None = labelled
         if isinstance(model, Neuron):
             _check_outputs(
@@ -133,12 +134,12 @@ class Problem:
     @property
     def sample_size(self) -> jax.Array:
         """n, the sum of the counts."""
-        return self.counts.sum()
+        return eagerly(lambda counts: counts.sum(), self.counts)
 
     @property
     def weights(self) -> jax.Array:
         """Each graph's share of the sample."""
-        return self.counts / self.sample_size
+        return eagerly(lambda counts: counts / counts.sum(), self.counts)
 
     @property
     def target(self) -> Target:
@@ -201,7 +202,7 @@ class Problem:
         Returns:
             The risk R(m), with one entry for each replica if there are any.
         """
-        return self._average(self.loss, measure, data)
+        return self._average(functools.partial(evaluate_loss, self.loss), measure, data)
 
     def accuracy(self, measure: Measure, data: Dataset | None = None) -> jax.Array:
         """The share of graphs whose class a measure predicts. For real targets, whose sign.
@@ -262,7 +263,7 @@ class Problem:
             Draws from the prior, or from the ``init`` of a `Neuron`.
         """
         size = count("num_particles", num_particles)
-        return initial_params(self.model, self.prior, key, self.schema, size)
+        return Initialiser.of(self.model, self.prior, self.schema)(key, size)
 
     def check_measure(self, measure: Measure) -> None:
         """Checks that a measure is over the problem's model and feature columns.
@@ -316,11 +317,11 @@ class Problem:
         self, score: Callable[..., Any], measure: Measure, data: Dataset | None
     ) -> jax.Array:
         if data is None:
-            predictions = jnp.asarray(self.predict(measure))
-            return jnp.sum(self.weights * score(predictions, self.labels), axis=-1)
+            arrays = self.predict(measure), self.labels, self.weights
+            return eagerly(lambda f, y, weights: (weights * score(f, y)).sum(axis=-1), *arrays)
         data = labelled_part(data)
-        predictions = jnp.asarray(self.predict(measure, data))
-        return jnp.mean(score(predictions, self.labels_of(data)), axis=-1)
+        predictions, labels = self.predict(measure, data), self.labels_of(data)
+        return eagerly(lambda f, y: score(f, y).mean(axis=-1), predictions, labels)
 
     def _matched(self, data: Dataset) -> Dataset:
         """Other graphs with targets of the problem's kind. Raises if they are not like its own."""
@@ -482,7 +483,7 @@ def _checked_counts(counts: Any, num_examples: int) -> jax.Array:
         raise InputError(f"counts needs shape ({num_examples},), not {np.shape(counts)}.")
     if isinstance(counts, jax.core.Tracer):
         return jnp.asarray(counts, jnp.float32)
-    counts = np.asarray(counts, np.float32)
+    counts = np.array(counts, np.float32)
     if not (np.isfinite(counts).all() and counts.min() >= 0 and counts.sum() > 0):
         raise InputError("counts must be finite and not negative, and one must be positive.")
-    return jnp.asarray(counts)
+    return jax.device_put(counts)

@@ -406,6 +406,18 @@ def is_built_in(model: Any) -> bool:
     )
 
 
+def kernel_model(model: Network) -> Network:
+    """A network with the same φ, a and γ·c, so that equal kernels share their compilations.
+
+    A kernel's arrays hold the rest: the filter, the hops, the readout and the scales.
+    """
+    if type(model) not in NETWORKS.values():
+        return model
+    weight: Any = {"output_bound": model.output_bound, "intercept": constant_feature(model)}
+    is_valid = abs(weight["intercept"]) <= LARGEST
+    return GCN(activation=model.activation, **weight) if is_valid else model
+
+
 def constant_feature(model: Network) -> float:
     """γ·c, which the intercept adds to every pooled feature."""
     return model.output_scale * model.intercept

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -151,20 +151,31 @@ def template_for(model: Model, schema: Schema) -> Params:
     return particle_template(model, schema.num_features, schema.num_outputs)
 
 
-def initial_params(
-    model: Model, prior: Prior, key: jax.Array, schema: Schema, num_particles: int
-) -> Params:
-    """Draws from the prior, or from the ``init`` of a `Neuron`."""
-    if isinstance(model, Network):
-        return prior.sample(key, (num_particles, *template_for(model, schema).shape))
-    keys = jax.random.split(key, num_particles)
-    return jax.vmap(lambda key: model.init(key, schema.num_features))(keys)
+class Initialiser(NamedTuple):
+    """Draws the particles that a run starts from. It holds only what their compilation needs."""
+
+    prior: Prior
+    init: Callable[[jax.Array, int], Params] | None
+    """That of a `Neuron`. A network's particles are draws from the prior."""
+    size: int
+    """The number of features for ``init``, or else the length of a particle."""
+
+    @classmethod
+    def of(cls, model: Model, prior: Prior, schema: Schema) -> "Initialiser":
+        if isinstance(model, Network):
+            return cls(prior, None, *template_for(model, schema).shape)
+        return cls(prior, model.init, schema.num_features)
+
+    def __call__(self, key: jax.Array, num_particles: int) -> Params:
+        if (init := self.init) is None:
+            return self.prior.sample(key, (num_particles, self.size))
+        return jax.vmap(lambda key: init(key, self.size))(jax.random.split(key, num_particles))
 
 
 def as_params(model: Model, params: Any) -> Params:
     """What a user gave as particles, as floating-point JAX arrays."""
     if isinstance(model, Network) and not isinstance(params, jax.Array):
-        params = np.asarray(params, np.float32)
+        return jax.device_put(np.array(params, np.float32))
 
     def as_floats(leaf: Any) -> jax.Array:
         array = jnp.asarray(leaf)

@@ -1,17 +1,23 @@
-"""Finds a loss by its name, and matches it to the labels of a data set."""
+"""Finds a loss by its name, matches it to the labels of a data set, and evaluates it there."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mfgnn.arguments import choose
+from mfgnn.arrays import is_traced, is_tracing, next_power_of_two
+from mfgnn.compilation import Program
 from mfgnn.errors import InputError, warn
 from mfgnn.graphs.base import Dataset, with_numeric_targets
 from mfgnn.graphs.schema import Schema, format_values
 from mfgnn.model.losses import SCALAR_LOSSES, FunctionLoss, Logistic, Loss, MarginLoss
+from mfgnn.model.user_code import is_user_defined
 from mfgnn.model.vector_losses import (
     VECTOR_LOSSES,
     Softmax,
@@ -21,6 +27,7 @@ from mfgnn.model.vector_losses import (
 )
 
 LOSSES = SCALAR_LOSSES | VECTOR_LOSSES
+_MIN_PADDED_EXAMPLES = 1024
 
 
 class Task(NamedTuple):
@@ -83,6 +90,32 @@ def task_of(loss: Loss, data: Dataset) -> Task:
     if is_vector and schema.num_outputs == 1:
         schema = dataclasses.replace(schema, output_per_class=True)
     return Task(loss, data, schema)
+
+
+def evaluate_loss(loss: Loss, predictions: Any, labels: Any, method: str = "__call__") -> Any:
+    """The loss, its ``"slope"`` or its ``"curvature"``: in NumPy, unless an argument is traced.
+
+    The predictions may have leading axes. A built-in loss takes the examples padded to a power of
+    two, so that most data sets share one compilation.
+    """
+    example_shape = predictions.shape[predictions.ndim - isinstance(loss, VectorLoss) :]
+    leading = predictions.shape[: predictions.ndim - len(example_shape)]
+    if is_traced(predictions, labels) or is_tracing() or is_user_defined(loss):
+        function = getattr(loss, method)
+        for _ in leading[1:] if method != "__call__" else ():
+            function = jax.vmap(function, (0, None))
+        values = function(jnp.asarray(predictions), jnp.asarray(labels))
+        return values if is_traced(values) else np.asarray(values)
+    size = math.prod(leading)
+    padded = max(next_power_of_two(size), _MIN_PADDED_EXAMPLES)
+    rows = np.resize(predictions, (padded, *example_shape))
+    values = _compiled_loss(loss, method, rows, np.resize(labels, (padded, *labels.shape[1:])))
+    return np.asarray(values)[:size].reshape(*leading, *values.shape[1:])
+
+
+@functools.partial(Program, static_argnums=(0, 1))
+def _compiled_loss(loss: Loss, method: str, predictions: jax.Array, labels: jax.Array) -> jax.Array:
+    return getattr(loss, method)(predictions, labels)
 
 
 def _takes_all_outputs(function: Callable[[Any, Any], Any], schema: Schema) -> bool:

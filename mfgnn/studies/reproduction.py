@@ -14,8 +14,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mfgnn.arguments import choose, count
-from mfgnn.embedding.devices import SPLIT, flatten_mesh, jit_wide
-from mfgnn.embedding.minibatches import with_shared_structure
+from mfgnn.compilation import Program
+from mfgnn.embedding.devices import SPLIT, flatten_mesh
+from mfgnn.embedding.minibatches import with_shared_shapes
 from mfgnn.errors import InputError
 from mfgnn.generalization import bounds
 from mfgnn.graphs.dataset import GraphDataset
@@ -206,8 +207,9 @@ def _with_common_shapes(problem: Problem) -> Problem:
     """An equivalent problem whose static structure lets other cells reuse its compiled program."""
     assert isinstance(problem.model, Network)
     model = dataclasses.replace(problem.model, filter="sym", readout="mean")
-    node_range = _SYNTHETIC_NODES if problem.data.name in PAPER_SETS else None
-    embedding = with_shared_structure(problem.embedding, model, node_range)
+    embedding = problem.embedding
+    if problem.data.name in PAPER_SETS:
+        embedding = with_shared_shapes(embedding, _SYNTHETIC_NODES)
     return with_embedding(resample(problem, model=model), embedding)
 
 
@@ -227,8 +229,8 @@ def _trainer(learner: SGD, mesh: Mesh | None) -> Any:
         return jax.lax.map(fit_one, jobs) if on_cpu else jax.vmap(fit_one)(jobs)
 
     if mesh is None:
-        return jit_wide(fit_shard)
-    return jit_wide(
+        return Program(fit_shard)
+    return Program(
         jax.shard_map(fit_shard, mesh=mesh, in_specs=SPLIT, out_specs=SPLIT, check_vma=False)
     )
 

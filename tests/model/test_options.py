@@ -9,7 +9,7 @@ import pytest
 import scipy.stats
 
 import mfgnn as mf
-from mfgnn.embedding.matrices import host_outputs
+from mfgnn.embedding.one_off import host_outputs
 from mfgnn.embedding.skeleton import compress
 from tests import own_parts
 from tests.gibbs.brute_force import random_graphs

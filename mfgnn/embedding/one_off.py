@@ -1,0 +1,159 @@
+"""Kernels for work that is done once, outside compiled code.
+
+Compiling a kernel takes as long as NumPy needs for tens of millions of activations. So smaller jobs
+run on the host, where they also need no compilation for each new shape.
+"""
+
+import dataclasses
+import functools
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+from mfgnn.arrays import is_traced, is_tracing, take
+from mfgnn.compilation import Program
+from mfgnn.embedding.base import Embedding, squeeze_outputs
+from mfgnn.embedding.factors import Factors, feature_tiles, host_tiles, ridge_sum
+from mfgnn.model.activations import values_and_slopes
+from mfgnn.model.networks import (
+    activation_of,
+    constant_feature,
+    is_built_in,
+    join,
+    output_weight_on_host,
+    split,
+)
+from mfgnn.model.neuron import Params, count_particles
+
+# In activations: about 0.2 s in NumPy.
+_MAX_HOST_WORK = 2**26
+# A product with this many features costs about as much as an activation.
+_FEATURES_PER_ACTIVATION = 32
+# Particles in each call of a loop on the host. It is one size, because each is a compilation.
+HOST_TILE = 128
+_TYPICAL_OUTPUTS = 4096
+
+_ON_HOST: weakref.WeakKeyDictionary[Embedding, Factors | None] = weakref.WeakKeyDictionary()
+
+
+def one_off(embedding: Embedding, params: Params, num_evaluations: int | None = None) -> Any:
+    """The quickest kernel for a job. Unless anything is traced, its results are on the host.
+
+    Args:
+        embedding: The examples.
+        params: The particles, or some like them.
+        num_evaluations: How many particles the job evaluates in all; by default these, once.
+
+    Returns:
+        An object with the methods ``predict``, ``outputs``, ``potential`` and ``pullback``.
+    """
+    if is_traced(embedding, params) or is_tracing():
+        return embedding
+    work = (num_evaluations or count_particles(params)) * embedding.cost
+    if embedding.has_factors and work <= _MAX_HOST_WORK and (factors := _host_factors(embedding)):
+        products = factors.types.shape[1] / _FEATURES_PER_ACTIVATION
+        if work * max(products, 1) <= _MAX_HOST_WORK:
+            return _HostKernel(factors)
+    return _CompiledKernel(embedding)
+
+
+def host_outputs(embedding: Embedding, params: Params) -> np.ndarray:
+    """`Embedding.outputs` for any number of particles, on the host. It may be read-only."""
+    # Callers often come back with further tiles.
+    num_evaluations = max(count_particles(params), _TYPICAL_OUTPUTS)
+    return np.asarray(one_off(embedding, params, num_evaluations).outputs(params))
+
+
+def _host_factors(embedding: Embedding) -> Factors | None:
+    if embedding not in _ON_HOST:
+        factors = embedding.factors()
+        is_plain = factors is not None and is_built_in(factors.model)
+        _ON_HOST[embedding] = factors.on_host(np.float32) if factors and is_plain else None
+    return _ON_HOST[embedding]
+
+
+@dataclasses.dataclass(frozen=True)
+class _HostKernel:
+    """f = (P·φ(Z Uᵀ) + γ·c)·A/h in NumPy."""
+
+    factors: Factors
+
+    def predict(self, params: Params) -> np.ndarray:
+        (hidden, output), factors = self._weights(params), self.factors
+        on_types = np.zeros((len(factors.types), output.shape[1]))
+        for tile, values in feature_tiles(factors.model, factors.types, hidden):
+            on_types += values @ output[tile]
+        total = factors.pooling @ on_types + self._constant * output.sum(axis=0, dtype=float)
+        return squeeze_outputs(total / len(hidden)).astype(hidden.dtype)
+
+    def outputs(self, params: Params) -> np.ndarray:
+        (hidden, output), factors = self._weights(params), self.factors
+        pooled = np.empty((factors.pooling.shape[0], len(hidden)), hidden.dtype)
+        for tile, values in feature_tiles(factors.model, factors.types, hidden, min_size=32):
+            pooled[:, tile] = factors.pooling @ values
+        return (pooled + self._constant)[:, None] * output.T
+
+    def potential(self, params: Params, cotangent: np.ndarray) -> np.ndarray:
+        (hidden, output), factors = self._weights(params), self.factors
+        sums = ridge_sum(factors.model, factors.types, factors.pooling.T @ cotangent, hidden)
+        return np.sum(output * (sums + self._constant * cotangent.sum(axis=0)), axis=1)
+
+    def pullback(self, params: Params, cotangent: np.ndarray) -> np.ndarray:
+        (hidden, output), factors = self._weights(params), self.factors
+        types, on_types = factors.types, factors.pooling.T @ cotangent
+        in_hidden, in_output = np.empty_like(hidden), np.empty_like(output)
+        for tile in host_tiles(types, hidden):
+            values, slopes = values_and_slopes(activation_of(factors.model), hidden[tile] @ types.T)
+            in_output[tile] = values @ on_types + self._constant * cotangent.sum(axis=0)
+            in_hidden[tile] = (slopes * np.dot(output[tile], on_types.T)) @ types
+        # The derivative of B·tanh(b/B).
+        bound = factors.model.output_bound
+        return join(in_hidden, in_output * (1 - (output / bound) ** 2 if bound else 1))
+
+    @property
+    def _constant(self) -> float:
+        return constant_feature(self.factors.model)
+
+    def _weights(self, params: Params) -> tuple[np.ndarray, np.ndarray]:
+        params = np.asarray(params)
+        params = params.astype(np.promote_types(params.dtype, np.float32), copy=False)
+        hidden, raw = split(params, params.shape[1] - self.factors.types.shape[1])
+        return hidden, output_weight_on_host(self.factors.model, raw)
+
+
+@dataclasses.dataclass(frozen=True)
+class _CompiledKernel:
+    embedding: Embedding
+
+    def predict(self, params: Params) -> np.ndarray:
+        return self._call("predict", params)
+
+    def outputs(self, params: Params) -> np.ndarray:
+        """For any number of particles. The result may be read-only."""
+        size, params = count_particles(params), jax.device_get(params)
+        tile = HOST_TILE if self.embedding.has_factors else min(self.embedding.tile, size)
+        if size == tile:
+            return self._call("outputs", params)
+        for start in range(0, size, tile):
+            indices = np.minimum(np.arange(start, start + tile), size - 1)
+            values = self._call("outputs", take(params, indices))
+            if start == 0:
+                outputs = np.empty((*values.shape[:2], size), values.dtype)
+            outputs[..., start : start + tile] = values[..., : size - start]
+        return outputs
+
+    def potential(self, params: Params, cotangent: np.ndarray) -> np.ndarray:
+        return self._call("potential_and_pullback", params, cotangent)[0]
+
+    def pullback(self, params: Params, cotangent: np.ndarray) -> Params:
+        return self._call("potential_and_pullback", params, cotangent)[1]
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        return jax.device_get(_compiled(method, self.embedding, *arguments))
+
+
+@functools.partial(Program, static_argnums=0)
+def _compiled(method: str, embedding: Embedding, *arguments: Any) -> Any:
+    return getattr(embedding, method)(*arguments)

@@ -1,0 +1,112 @@
+"""JAX's default random numbers, in forms that are quick to compile or need no compilation.
+
+On a CPU, every call of ``jax.random`` compiles to a loop of about ten kernels. Here the Threefry
+hash is one expression, which XLA fuses and NumPy evaluates as it stands. The values are those of
+``jax.random``, to which other kinds of key are passed on.
+
+References:
+    Salmon, Moraes, Dror and Shaw, Parallel random numbers: as easy as 1, 2, 3, SC, 2011.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from mfgnn.arrays import is_traced, namespace
+
+_THREEFRY = "threefry2x32"
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+def fold_in(key_data: Any, numbers: Any) -> Any:
+    """``jax.random.fold_in`` on arrays of key data, in NumPy or JAX, with broadcasting.
+
+    Folding in 0, 1, … gives the keys of ``jax.random.split``.
+    """
+    numpy = namespace(key_data, numbers)
+    words = _threefry(key_data[..., 0], key_data[..., 1], numpy.asarray(numbers).astype("uint32"))
+    folded = numpy.stack(words, axis=-1)
+    # XLA would compute the hash again for every use.
+    return folded if numpy is np else jax.lax.optimization_barrier(folded)
+
+
+def as_key(key_data: Any) -> jax.Array:
+    """The key of this data."""
+    return jax.random.wrap_key_data(key_data, impl=_THREEFRY)
+
+
+def data_of(key: jax.Array) -> Any:
+    """The data of a key, on the host unless it is traced. Another kind of key draws such data."""
+    data = jax.random.key_data(key) if _is_threefry(key) else jax.random.bits(key, (2,), "uint32")
+    return data if is_traced(data) else np.asarray(data)
+
+
+def split(key: jax.Array, size: int = 2) -> list[jax.Array]:
+    """``jax.random.split``."""
+    if not _is_threefry(key):
+        return list(jax.random.split(key, size))
+    return [as_key(data) for data in fold_in(data_of(key), np.arange(size))]
+
+
+def bits(key: jax.Array, size: int) -> Any:
+    """``jax.random.bits``: a vector of 32-bit words."""
+    if not _is_threefry(key):
+        return jax.random.bits(key, (size,), "uint32")
+    words = fold_in(data_of(key), np.arange(size))
+    return words[:, 0] ^ words[:, 1]
+
+
+def normal_like(key: jax.Array, params: Any) -> Any:
+    """``optax.tree.random_like`` of particles, as one kernel however many leaves they have."""
+    leaves, structure = jax.tree.flatten(params)
+    is_usual = all(x.dtype == "float32" and x.ndim and x.size < 2**32 for x in leaves)
+    if not (is_usual and _is_threefry(key) and len({len(leaf) for leaf in leaves}) == 1):
+        return optax.tree.random_like(key, params)
+    widths = np.array([math.prod(leaf.shape[1:]) for leaf in leaves])
+    keys = fold_in(jax.random.key_data(key), np.arange(len(leaves)))
+    if len(leaves) == 1:
+        # A short last axis would not be vectorised.
+        draws = _normal(keys[0], jnp.arange(leaves[0].size, dtype="uint32"))
+        return jax.tree.unflatten(structure, [draws.reshape(leaves[0].shape)])
+    owners = np.repeat(np.arange(len(leaves)), widths)
+    columns = np.concatenate([np.arange(width) for width in widths]).astype(np.uint32)
+    rows = jnp.arange(len(leaves[0]), dtype="uint32")[:, None]
+    by_column = jax.lax.optimization_barrier(keys[owners].T).T
+    draws = _normal(by_column, rows * widths[owners].astype(np.uint32) + columns)
+    parts = jnp.split(draws, np.cumsum(widths)[:-1], axis=1)
+    shaped = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+    return jax.tree.unflatten(structure, shaped)
+
+
+@jax.jit
+def _normal(key_data: jax.Array, positions: jax.Array) -> jax.Array:
+    """The entries of ``jax.random.normal`` at these positions of its flattened result."""
+    first, second = _threefry(key_data[..., 0], key_data[..., 1], positions)
+    # Random bits under the exponent of 1 are uniform on [1, 2).
+    mantissa = jax.lax.optimization_barrier((first ^ second) >> 9 | np.float32(1).view("uint32"))
+    low = np.nextafter(np.float32(-1), np.float32(0))
+    uniform = jnp.maximum((mantissa.view("float32") - 1) * (1 - low) + low, low)
+    return jax.lax.optimization_barrier(np.float32(math.sqrt(2)) * jax.lax.erf_inv(uniform))
+
+
+def _is_threefry(key: jax.Array) -> bool:
+    is_default_scheme = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+    return is_default_scheme and str(jax.random.key_impl(key)) == _THREEFRY
+
+
+@np.errstate(over="ignore")
+def _threefry(first_key: Any, second_key: Any, counters: Any) -> tuple[Any, Any]:
+    """Threefry-2x32 with 20 rounds, of counters whose upper word is zero."""
+    keys = first_key, second_key, first_key ^ second_key ^ _PARITY
+    left, right = keys[0], counters + keys[1]
+    for group in range(1, 6):
+        for rotation in _ROTATIONS[(group - 1) % 2]:
+            left = left + right
+            right = (right << rotation | right >> 32 - rotation) ^ left
+        left, right = left + keys[group % 3], right + keys[(group + 1) % 3] + group
+    return left, right
