@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, dataclass_transform
 
@@ -78,21 +77,6 @@ def while_loop(
     while condition(state):
         state = body(state)
     return state
-
-
-def repeat(body: Callable[[State], State], state: State, count: int) -> State:
-    """Applies a function so many times, in a loop of JAX or on the host."""
-    if namespace(state) is jnp:
-        return jax.lax.fori_loop(0, count, lambda _, state: body(state), state)
-    return functools.reduce(lambda state, _: body(state), range(count), state)
-
-
-def map_entries(function: Callable[[Any], Any], stacked: Any) -> Any:
-    """`jax.lax.map` of a function that gives an array, or the same on the host."""
-    if namespace(stacked) is jnp:
-        return jax.lax.map(function, stacked)
-    size = len(jax.tree.leaves(stacked)[0])
-    return np.stack([function(take(stacked, index)) for index in range(size)])
 
 
 def only_if(needed: Any, compute: Callable[[], State], otherwise: State) -> State:

@@ -30,9 +30,7 @@ def fold_in(key_data: Any, numbers: Any) -> Any:
     """
     numpy = namespace(key_data, numbers)
     words = _threefry(key_data[..., 0], key_data[..., 1], numpy.asarray(numbers).astype("uint32"))
-    folded = numpy.stack(words, axis=-1)
-    # XLA would compute the hash again for every use.
-    return folded if numpy is np else jax.lax.optimization_barrier(folded)
+    return numpy.stack(words, axis=-1)
 
 
 def as_key(key_data: Any) -> jax.Array:
@@ -88,10 +86,20 @@ def _normal(key_data: jax.Array, positions: jax.Array) -> jax.Array:
     """The entries of ``jax.random.normal`` at these positions of its flattened result."""
     first, second = _threefry(key_data[..., 0], key_data[..., 1], positions)
     # Random bits under the exponent of 1 are uniform on [1, 2).
-    mantissa = jax.lax.optimization_barrier((first ^ second) >> 9 | np.float32(1).view("uint32"))
+    mantissa = (first ^ second) >> 9 | np.float32(1).view("uint32")
     low = np.nextafter(np.float32(-1), np.float32(0))
-    uniform = jnp.maximum((mantissa.view("float32") - 1) * (1 - low) + low, low)
-    return jax.lax.optimization_barrier(np.float32(math.sqrt(2)) * jax.lax.erf_inv(uniform))
+    uniform = _stored(jnp.maximum((mantissa.view("float32") - 1) * (1 - low) + low, low))
+    return _stored(np.float32(math.sqrt(2)) * jax.lax.erf_inv(uniform))
+
+
+def _stored(values: jax.Array) -> jax.Array:
+    """The same values, computed once.
+
+    On a CPU, XLA repeats cheap operations for every use, across a barrier too, but not a division.
+    """
+    if jax.default_backend() != "cpu":
+        return values
+    return values / jax.lax.optimization_barrier(jnp.ones_like(values))
 
 
 def _is_threefry(key: jax.Array) -> bool:

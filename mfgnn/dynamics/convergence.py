@@ -9,6 +9,7 @@ import numpy as np
 
 from mfgnn.arrays import namespace
 from mfgnn.dynamics.average import Error
+from mfgnn.dynamics.settings import Settings
 from mfgnn.dynamics.stationarity import MAX_HEATING, MAX_R_HAT, MIN_SAMPLES, Mixing, heating
 from mfgnn.dynamics.step_size import MAX_BIAS, StepSizeController
 from mfgnn.dynamics.trapping import MAX_AUTOCORRELATION
@@ -23,6 +24,8 @@ _RELATIVE_ERROR, MIN_SCALE = 1 / 3, 0.5
 _MAX_SLOWDOWN, _MIN_DECAY = 30, 0.1
 # That is not tested before this many steps, nor before this many relaxation times of the prior.
 _MIN_STEPS, _MIN_RELAXATION_TIMES = 1500, 2
+# So a run never looks back at the autocorrelation of a check before this step.
+FIRST_COMPARED_STEP = 700
 # The automatic step lets minibatches heat the cloud by about half of this.
 _MINIBATCH_HEATING = 0.1
 # After this many relaxation times, only the step can keep a cloud above this temperature.
@@ -100,6 +103,13 @@ class ConvergenceTest:
         has_cooled = self.relaxation_times >= _COOLING_TIME
         unmixed = where(has_cooled, self.temperatures[:, -1].mean() / _MAX_TEMPERATURE, 0)
         return where(self.has_mixed, heating(self.temperatures) / allowed, unmixed)
+
+
+@np.errstate(all="ignore")
+def may_be_heated(settings: Settings, temperatures: np.ndarray) -> bool:
+    """A quick test that is true wherever `Assessment.excess_heating` lowers the automatic step."""
+    is_warm = temperatures.mean() - 1 > MAX_HEATING or temperatures[:, -1].mean() > _MAX_TEMPERATURE
+    return settings.step_size is None and bool(is_warm or settings.tolerance)
 
 
 class Assessment:

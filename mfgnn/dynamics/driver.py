@@ -26,7 +26,7 @@ from mfgnn import randomness
 from mfgnn.arrays import take, to_host
 from mfgnn.dynamics import steps, trapping, width
 from mfgnn.dynamics.average import Average
-from mfgnn.dynamics.convergence import Assessment
+from mfgnn.dynamics.convergence import FIRST_COMPARED_STEP, Assessment, may_be_heated
 from mfgnn.dynamics.forces import KernelControl
 from mfgnn.dynamics.run import Recorder, Run
 from mfgnn.dynamics.settings import (
@@ -67,7 +67,6 @@ class Simulation:
         next_check: The step of the next scheduled check.
         time: τ, the sum of all step sizes.
         accepted: The sum of the acceptance probabilities since the latest check.
-        assessment: The result of the latest check.
     """
 
     def __init__(
@@ -88,16 +87,25 @@ class Simulation:
         self._queue: collections.deque[tuple[int, steps.Chunk]] = collections.deque()
         self.kernel = KernelControl(problem, settings, start.total_particles, mesh)
         self._recorded = steps.recorded_examples(len(self.kernel.monitored), len(self._replicas))
+        padded = steps.recorded_examples(self.kernel.forces.num_monitored, len(self._replicas))
+        self._padded_recorded = np.resize(self._recorded, len(padded))
         self.controller = StepSizeController(settings, problem.prior)
         self.recorder = Recorder(observe)
         self.state = self._initial_state(start_key)
         self.step, self.next_check, self.time, self.accepted = 0, 0, start.offset("time"), 0.0
         self.is_finite, self._is_stopped = True, False
-        self.assessment: Assessment
+        self._assessment: Assessment | None = None
 
     @property
     def done(self) -> bool:
         return self._is_stopped or not self.is_finite or self.step >= self.settings.limit
+
+    @property
+    def assessment(self) -> Assessment:
+        """The result of the latest check. One that decides nothing is computed on demand."""
+        if self._assessment is None:
+            self._assessment = self._assessed()
+        return self._assessment
 
     def begin(self) -> None:
         """Fits the kernel and the step size to the first cloud, and records it."""
@@ -115,7 +123,7 @@ class Simulation:
         settings, controller, before = self.settings, self.controller, self.step
         self._continue_after_check()
         step_size = controller.step_size
-        self._fill_queue()
+        self._fill_queue(least=1)
         step, chunk = self._queue.popleft()
         chunk = chunk._replace(predictions=self._without_padding(chunk.predictions))
 
@@ -155,59 +163,70 @@ class Simulation:
         if step == 0 and not np.isfinite(measured).all():
             stiffness = math.inf
         acceptance = self.accepted / (step - controller.checks[-1].step) if step else 1.0
-        autocorrelation, self.accepted = self.autocorrelation(), 0.0
-        controller.checks.append(
-            Check(step, controller.step_size, stiffness, acceptance, autocorrelation, wall_force)
-        )
+        check = Check(step, controller.step_size, stiffness, acceptance, wall_force=wall_force)
+        controller.checks.append(check)
+        is_decisive = self.settings.num_steps is None or self.done or self._may_be_heated()
+        is_needed = is_decisive or step >= FIRST_COMPARED_STEP
+        outputs, self.accepted = self._lagged_outputs() if is_needed else None, 0.0
         if is_scheduled:
             controller.adapt(minibatch_variance)
             self.next_check = next_check(step)
-        self.assess()
+            # The assessment seldom changes the next steps, so the device starts on them.
+            self._fill_queue(least=0)
+        controller.checks[-1] = check._replace(autocorrelation=_autocorrelation(outputs))
+        self._assessment = None
+        if is_decisive:
+            self.assess()
 
     def assess(self) -> None:
         """Tests the run for convergence, and decides whether one without ``num_steps`` stops."""
-        settings, average, check = self.settings, self.average, self.controller.checks[-1]
-        with np.errstate(all="ignore"):
-            is_too_narrow = bool(average.trace.values) and bool(
-                width.is_too_narrow(
-                    self.problem,
-                    self.kernel.monitored[self._recorded],
-                    average.trace.stacked("predictions"),
-                )
-            )
-            self.assessment = assessment = Assessment(
-                self.controller,
-                self.step,
-                is_finite=self.is_finite,
-                mixing=average.mixing(),
-                temperatures=average.temperatures(),
-                error=average.error(check.nominal_bias(settings.integrator, self.problem.prior)),
-                scale=average.scale(),
-                fluctuation=average.fluctuation(),
-                is_too_narrow=is_too_narrow,
-                num_particles=self.start.num_particles,
-            )
+        settings, average = self.settings, self.average
+        self._assessment = assessment = self._assessed()
         may_stop = settings.num_steps is None and self._is_at_scheduled_check
         self._is_stopped = may_stop and assessment.should_stop()
         # The search for modes is expensive, so it runs only at the end.
         if self.done and self.is_finite and assessment.test.has_mixed:
             # The search is not sharded, since every host holds the whole target and the clouds.
-            target, exact = self.kernel.target, self.problem.embedding
+            target, exact = to_host(self.kernel.forces.target), self.problem.embedding
             found = bool(trapping.has_empty_mode(target, exact, *average.spaced_clouds()))
             assessment.test = dataclasses.replace(assessment.test, has_empty_mode=found)
 
+    @np.errstate(all="ignore")
+    def _assessed(self) -> Assessment:
+        average, check = self.average, self.controller.checks[-1]
+        examples = self.kernel.monitored[self._recorded]
+        is_too_narrow = bool(average.trace.values) and bool(
+            width.is_too_narrow(self.problem, examples, average.trace.stacked("predictions"))
+        )
+        return Assessment(
+            self.controller,
+            self.step,
+            is_finite=self.is_finite,
+            mixing=average.mixing(),
+            temperatures=average.temperatures(),
+            error=average.error(check.nominal_bias(self.settings.integrator, self.problem.prior)),
+            scale=average.scale(),
+            fluctuation=average.fluctuation(),
+            is_too_narrow=is_too_narrow,
+            num_particles=self.start.num_particles,
+        )
+
+    def _may_be_heated(self) -> bool:
+        """Whether the assessment could lower the automatic step."""
+        return may_be_heated(self.settings, self.average.temperatures())
+
     def autocorrelation(self) -> float:
         """The slowest autocorrelation of the particles after the burn-in, or NaN if too early."""
+        return _autocorrelation(self._lagged_outputs())
+
+    def _lagged_outputs(self) -> tuple[jax.Array, int] | None:
+        """The arguments of `slowest_autocorrelation`, which the device may still be computing."""
         too_early = self.step < min(_FIRST_AUTOCORRELATION, self.settings.limit)
         if too_early or len(self.average.clouds.values) < 2:
-            return math.nan
+            return None
         particles, num_pairs = self.average.lagged_particles()
         examples = trapping.sampled_examples(len(self.kernel.monitored))
-        outputs = steps.monitored_outputs(self.kernel.forces, particles, examples)
-        outputs = np.asarray(outputs, np.float64)
-        if not np.isfinite(outputs).all():
-            return math.nan
-        return float(trapping.slowest_autocorrelation(outputs, num_pairs))
+        return steps.monitored_outputs(self.kernel.forces, particles, examples), num_pairs
 
     def evaluate(self, params: Params) -> tuple[np.ndarray, np.ndarray]:
         """The risk and the sampled predictions of other clouds of the same shape."""
@@ -267,21 +286,25 @@ class Simulation:
         """Before more steps: acts on a scheduled check, or undoes one made only to end a run."""
         controller = self.controller
         if self._is_at_scheduled_check:
-            if self.settings.step_size is None and self.assessment.excess_heating > 1:
+            if self._may_be_heated() and self.assessment.excess_heating > 1:
                 controller.reduce_heating(self.assessment.excess_heating)
+                self._queue.clear()
         elif controller.checks[-1].step == self.step:
             # A resumed run forgets the check that was made only because it had ended here.
             acceptance = controller.checks.pop().acceptance
             self.accepted = acceptance * (self.step - controller.checks[-1].step)
 
-    def _fill_queue(self) -> None:
+    def _fill_queue(self, *, least: int) -> None:
         """Starts the chunks that follow, up to the next check and a limit on work and memory."""
         settings, queue = self.settings, self._queue
-        work = SAMPLE_INTERVAL * self.start.total_particles * self.kernel.target.embedding.cost
+        work = (
+            SAMPLE_INTERVAL * self.start.total_particles * self.kernel.forces.target.embedding.cost
+        )
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state))
         length = min(tile_sizes().dispatched // work, QUEUED_BYTES // size, _MAX_QUEUED)
         step, state = (queue[-1][0], queue[-1][1].state) if queue else (self.step, self.state)
-        while not queue or (len(queue) < length and step < min(self.next_check, settings.limit)):
+        last = min(self.next_check, settings.limit)
+        while len(queue) < least or (len(queue) < length and step < last):
             intervals = SAMPLE_INTERVAL, settings.record_every
             end = min(*(step + every - step % every for every in intervals), settings.limit)
             chunk = self._take_steps(state, step, end - step)
@@ -296,8 +319,7 @@ class Simulation:
         keys, alphas = self._step_keys(first, length), self.settings.alphas(first, length)
         schedule = steps.Schedule(keys, np.arange(length) < num_steps, alphas)
         forces, step_size = self.kernel.forces, np.float32(self.controller.step_size)
-        size = len(steps.recorded_examples(forces.num_monitored, len(self._replicas)))
-        arguments = state, schedule, step_size, np.resize(self._recorded, size)
+        arguments = state, schedule, step_size, self._padded_recorded
         return steps.advance_replicas(self.settings.integrator, forces, *arguments)
 
     def _without_padding(self, predictions: jax.Array) -> np.ndarray:
@@ -334,3 +356,9 @@ class Simulation:
     def _as_measure(self, kind: Any, params: Params) -> Any:
         params = take(params, 0) if self.start.num_replicas is None else params
         return kind(self.problem.model, jax.device_put(params), schema=self.problem.schema)
+
+
+def _autocorrelation(lagged: tuple[jax.Array, int] | None) -> float:
+    if lagged is None or not np.isfinite(outputs := np.asarray(lagged[0], np.float64)).all():
+        return math.nan
+    return float(trapping.slowest_autocorrelation(outputs, lagged[1]))

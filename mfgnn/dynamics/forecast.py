@@ -42,10 +42,10 @@ class Forecast:
     def _expected_steps(self) -> int:
         simulation = self._simulation
         settings, controller = simulation.settings, simulation.controller
-        latest = simulation.assessment
-        mixing = latest.test.mixing
         if settings.num_steps is not None:
             return settings.num_steps
+        latest = simulation.assessment
+        mixing = latest.test.mixing
         if mixing.ess >= TARGET_SAMPLES / 4:
             factor = TARGET_SAMPLES / mixing.ess
             if settings.tolerance is not None:

@@ -20,17 +20,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
-from mfgnn.arrays import evenly_spaced, map_entries, matmul, namespace, repeat, take, to_host
+from mfgnn.arrays import evenly_spaced, matmul, namespace, take
 from mfgnn.compilation import Program
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.one_off import one_off
 from mfgnn.embedding.tiles import map_tiles
-from mfgnn.measure.target import Target
+from mfgnn.measure.target import Target, risk_slopes
 from mfgnn.model import blocks
 from mfgnn.model.neuron import Params, count_particles
-from mfgnn.model.priors import Prior, prior_score, scattered_values
-from mfgnn.model.tasks import evaluate_loss
+from mfgnn.model.priors import prior_score, scattered_values
 
 # At a lag of half the averaged steps. Above it, the start still shows in the average.
 MAX_AUTOCORRELATION = 0.5
@@ -85,7 +85,7 @@ def slowest_autocorrelation(outputs: Any, num_pairs: int) -> Any:
     """
     numpy = namespace(outputs)
     outputs = outputs - outputs.mean(axis=0)
-    outputs /= abs(outputs).max() + 1e-30
+    outputs *= 1 / (numpy.maximum(outputs.max(), -outputs.min()) + 1e-30)
 
     size = min(max(num_pairs // _PAIRS_PER_COMPONENT, 1), _NUM_COMPONENTS)
     variances, axes = numpy.linalg.eigh(matmul(outputs.T, outputs) / len(outputs))
@@ -102,26 +102,19 @@ def has_empty_mode(target: Target, exact: Embedding, clouds: Params, num_clouds:
     """Whether moving one particle to a place that none has found would raise the density by far.
 
     The first half of the clouds guides the search and the second tests its result, so that noise
-    in the predictions does not pass for a mode. It runs on the host, unless the clouds are traced.
+    in the predictions does not pass for a mode. The clouds are on the host, or traced.
 
     Args:
-        target: The density of the run.
+        target: The density of the run, which may be padded with examples of weight zero.
         exact: Its graphs without a skeleton, which is inaccurate far from the cloud.
         clouds: Clouds from after the burn-in along a leading axis, in order of time.
         num_clouds: How many of them are distinct, if some are repeated to fill a fixed shape.
     """
-    numpy, loss = namespace(clouds), target.loss
-    size, width = jax.tree.leaves(clouds)[0].shape[:2]
-    starts, half = _starts(target, clouds), size // 2
-    predictions = map_entries(one_off(target.embedding, starts, size * width).predict, clouds)
-    labels, weights = map(numpy.asarray, (target.labels, target.weights))
-    weights = numpy.asarray(target.alpha, weights.dtype) * weights
-    slopes = evaluate_loss(loss, predictions, labels, "slope").reshape(size, len(weights), -1)
-    slopes = weights[:, None] * slopes
-    cotangent = slopes[:half].mean(axis=0)
-
-    modes = _ascend(target, cotangent, starts)
-    log_prior, kernel = _prior_terms(target.prior, modes)[0], one_off(exact, modes)
+    numpy, (size, width) = namespace(clouds), jax.tree.leaves(clouds)[0].shape[:2]
+    search, half = _search if numpy is jnp else _compiled_search, size // 2
+    modes, log_prior, *rows = jax.tree.map(numpy.asarray, search(target, clouds))
+    slopes, curvatures = rows[0][:, : exact.num_examples], rows[1][: exact.num_examples]
+    cotangent, kernel = slopes[:half].mean(axis=0), one_off(exact, modes)
     heights = numpy.nan_to_num(log_prior - kernel.potential(modes, cotangent), nan=-np.inf)
     occupied, other = heights[:_NUM_OCCUPIED].argmax(), heights[_NUM_OCCUPIED:].argmax()
     pair = numpy.stack([occupied, _NUM_OCCUPIED + other])
@@ -130,16 +123,26 @@ def has_empty_mode(target: Target, exact: Embedding, clouds: Params, num_clouds:
 
     # The particle also changes the predictions, at a cost that is quadratic in the move. Where
     # that outweighs its gain, only a fraction of the move is made, as by a smaller output weight.
-    curvatures = evaluate_loss(loss, predictions.mean(axis=0), labels, "curvature")
-    curved = change * blocks.multiply(blocks.as_blocks(curvatures), change.ravel()).reshape(
-        change.shape
-    )
-    cost = matmul(weights, curved.sum(axis=1).clip(0)) / (2 * width)
+    curved = change.ravel() * blocks.multiply(curvatures, change.ravel())
+    cost = curved.reshape(change.shape).sum(axis=1).clip(0).sum() / (2 * width)
     fraction = numpy.clip(gains[:half].mean() / (2 * cost + 1e-30), 0, 1)
     gains = fraction * gains - fraction**2 * cost
     noise = gains.std(ddof=1) / math.sqrt(num_clouds / 2)
     dimension = sum(leaf[0].size for leaf in jax.tree.leaves(modes))
     return gains[half:].mean() > _MARGIN + dimension + 4 * noise
+
+
+def _search(target: Target, clouds: Params) -> tuple[Params, jax.Array, jax.Array, jax.Array]:
+    """The modes, their log π, α·∂R/∂f for each cloud, and the blocks of α·∂²R/∂f² at the mean."""
+    predictions = jax.lax.map(target.embedding.predict, clouds)
+    loss, labels, weights = target.loss, target.labels, target.alpha * target.weights
+    slopes = jax.vmap(lambda each: risk_slopes(loss, each, labels, weights))(predictions)
+    curvatures = blocks.as_blocks(loss.curvature(predictions.mean(axis=0), labels))
+    modes = _ascend(target, slopes[: len(slopes) // 2].mean(axis=0), _starts(target, clouds))
+    return modes, _log_prior(target, modes), slopes, weights[:, None, None] * curvatures
+
+
+_compiled_search = Program(_search)
 
 
 def _starts(target: Target, clouds: Params) -> Params:
@@ -155,46 +158,34 @@ def _starts(target: Target, clouds: Params) -> Params:
             others = generator.uniform(*target.walls, (_NUM_STARTS, *shape))
         else:
             others = scattered_values(target.prior, generator, scales, shape)
-        parts = leaf.reshape(-1, *shape)[occupied], others.astype(leaf.dtype)
-        return namespace(leaf).concatenate(parts)
+        return jnp.concatenate([leaf.reshape(-1, *shape)[occupied], others.astype(leaf.dtype)])
 
     return jax.tree.map(starts, clouds)
 
 
 def _ascend(target: Target, cotangent: jax.Array, starts: Params) -> Params:
     """Maximises log π − cotangent·Φ by Rprop, whose step for each parameter needs no scale."""
-    numpy, (low, high) = namespace(starts), target.walls or (-np.inf, np.inf)
-    kernel = one_off(target.embedding, starts, _ITERATIONS * count_particles(starts))
+    flat, unflatten = ravel_pytree(starts)
+    # Walls that differ by coordinate belong to particles that are one vector.
+    low, high = (
+        np.resize(wall, flat.shape if np.ndim(wall) else ())
+        for wall in target.walls or (-np.inf, np.inf)
+    )
 
-    def direction(score: Any, gradient: Any) -> Any:
-        return numpy.sign(numpy.nan_to_num(score - gradient)).astype(score.dtype)
+    def step(carry: tuple, _: None) -> tuple[tuple, None]:
+        flat, sizes, previous = carry
+        params = unflatten(flat)
+        score = ravel_pytree(prior_score(target.prior, params))[0]
+        gradient = ravel_pytree(target.embedding.pullback(params, cotangent))[0]
+        signs = jnp.sign(jnp.nan_to_num(score - gradient)).astype(flat.dtype)
+        sizes = sizes * jnp.where(signs * previous < 0, 0.5, 1 + 0.2 * signs * previous)
+        return (jnp.clip(flat + sizes * signs, low, high).astype(flat.dtype), sizes, signs), None
 
-    def adapted(sizes: Any, signs: Any, previous: Any) -> Any:
-        factors = numpy.where(signs * previous < 0, 0.5, 1 + 0.2 * signs * previous)
-        return (sizes * factors).astype(sizes.dtype)
-
-    def moved(values: Any, sizes: Any, signs: Any) -> Any:
-        return numpy.clip(values + sizes * signs, low, high).astype(values.dtype)
-
-    def step(carry: tuple[Params, Params, Params]) -> tuple[Params, Params, Params]:
-        params, sizes, previous = carry
-        score = _prior_terms(target.prior, params)[1]
-        signs = jax.tree.map(direction, score, kernel.pullback(params, cotangent))
-        sizes = jax.tree.map(adapted, sizes, signs, previous)
-        return jax.tree.map(moved, params, sizes, signs), sizes, signs
-
-    scale = target.prior.stiffness**-0.5
-    sizes = jax.tree.map(lambda leaf: (0.1 * (abs(leaf) + scale)).astype(leaf.dtype), starts)
-    return repeat(step, (starts, sizes, jax.tree.map(numpy.zeros_like, starts)), _ITERATIONS)[0]
+    sizes = 0.1 * (abs(flat) + target.prior.stiffness**-0.5)
+    return unflatten(jax.lax.scan(step, (flat, sizes, 0 * flat), length=_ITERATIONS)[0][0])
 
 
-def _prior_terms(prior: Prior, params: Params) -> tuple[Any, Params]:
-    """log π of each particle and its gradient, in NumPy or JAX."""
-    if namespace(params) is np:
-        return to_host(_compiled_prior_terms(prior, params))
-    terms = [prior.log_density(leaf) for leaf in jax.tree.leaves(params)]
-    log_prior = jnp.hstack([term.reshape(len(term), -1) for term in terms]).sum(axis=1)
-    return log_prior, prior_score(prior, params)
-
-
-_compiled_prior_terms = Program(_prior_terms, level=0, static_argnums=0)
+def _log_prior(target: Target, params: Params) -> jax.Array:
+    """log π of each particle."""
+    terms = [target.prior.log_density(leaf) for leaf in jax.tree.leaves(params)]
+    return jnp.hstack([term.reshape(len(term), -1) for term in terms]).sum(axis=1)

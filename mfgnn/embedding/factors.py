@@ -178,11 +178,11 @@ def feature_tiles(
     model: Network, types: np.ndarray, hidden: np.ndarray, *, min_size: int = 8
 ) -> Iterator[tuple[slice, np.ndarray]]:
     """`features` on the host, for one slice of the particles at a time."""
-    for tile in host_tiles(types, hidden, min_size):
+    for tile in _host_tiles(types, hidden, min_size):
         yield tile, features(model, types, hidden[tile])
 
 
-def host_tiles(types: np.ndarray, hidden: np.ndarray, min_size: int = 8) -> Iterator[slice]:
+def _host_tiles(types: np.ndarray, hidden: np.ndarray, min_size: int = 8) -> Iterator[slice]:
     """Slices of the particles whose activations fit in the cache."""
     size = max(_HOST_TILE // len(types), min_size)
     for start in range(0, len(hidden), size):
@@ -220,7 +220,7 @@ def ridge_sum_and_gradient(
     sums = np.empty((len(hidden), *coefficients.shape[1:]), hidden.dtype)
     gradient, is_scalar = np.empty_like(hidden), coefficients.ndim == 1
     weighted = coefficients[:, None] * types if is_scalar else types
-    for tile in host_tiles(types, hidden):
+    for tile in _host_tiles(types, hidden):
         values, slopes = values_and_slopes(activation_of(model), types @ hidden[tile].T)
         sums[tile] = (coefficients.T @ values).T
         slopes = slopes if is_scalar else slopes * (coefficients @ outer_slope(sums[tile]).T)

@@ -15,13 +15,10 @@ import numpy as np
 from mfgnn.arrays import is_traced, is_tracing, take
 from mfgnn.compilation import Program
 from mfgnn.embedding.base import Embedding, squeeze_outputs
-from mfgnn.embedding.factors import Factors, feature_tiles, host_tiles, ridge_sum
-from mfgnn.model.activations import values_and_slopes
+from mfgnn.embedding.factors import Factors, feature_tiles, ridge_sum
 from mfgnn.model.networks import (
-    activation_of,
     constant_feature,
     is_built_in,
-    join,
     output_weight_on_host,
     split,
 )
@@ -47,7 +44,7 @@ def one_off(embedding: Embedding, params: Params, num_evaluations: int | None = 
         num_evaluations: How many particles the job evaluates in all; by default these, once.
 
     Returns:
-        An object with the methods ``predict``, ``outputs``, ``potential`` and ``pullback``.
+        An object with the methods ``predict``, ``outputs`` and ``potential``.
     """
     if is_traced(embedding, params) or is_tracing():
         return embedding
@@ -100,18 +97,6 @@ class _HostKernel:
         sums = ridge_sum(factors.model, factors.types, factors.pooling.T @ cotangent, hidden)
         return np.sum(output * (sums + self._constant * cotangent.sum(axis=0)), axis=1)
 
-    def pullback(self, params: Params, cotangent: np.ndarray) -> np.ndarray:
-        (hidden, output), factors = self._weights(params), self.factors
-        types, on_types = factors.types, factors.pooling.T @ cotangent
-        in_hidden, in_output = np.empty_like(hidden), np.empty_like(output)
-        for tile in host_tiles(types, hidden):
-            values, slopes = values_and_slopes(activation_of(factors.model), hidden[tile] @ types.T)
-            in_output[tile] = values @ on_types + self._constant * cotangent.sum(axis=0)
-            in_hidden[tile] = (slopes * np.dot(output[tile], on_types.T)) @ types
-        # The derivative of B·tanh(b/B).
-        bound = factors.model.output_bound
-        return join(in_hidden, in_output * (1 - (output / bound) ** 2 if bound else 1))
-
     @property
     def _constant(self) -> float:
         return constant_feature(self.factors.model)
@@ -145,10 +130,7 @@ class _CompiledKernel:
         return outputs
 
     def potential(self, params: Params, cotangent: np.ndarray) -> np.ndarray:
-        return self._call("potential_and_pullback", params, cotangent)[0]
-
-    def pullback(self, params: Params, cotangent: np.ndarray) -> Params:
-        return self._call("potential_and_pullback", params, cotangent)[1]
+        return self._call("potential", params, cotangent)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         return jax.device_get(_compiled(method, self.embedding, *arguments))

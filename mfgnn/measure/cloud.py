@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mfgnn.arguments import count
-from mfgnn.arrays import map_entries, namespace, take, to_host
+from mfgnn.arrays import namespace, take, to_host
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.matrices import centred_outputs
 from mfgnn.embedding.one_off import one_off
@@ -96,7 +96,9 @@ class ParticleCloud(Measure):
         elif self.num_replicas is None:
             predictions = jax.device_put(kernel.predict(self.params))
         else:
-            predictions = jax.device_put(map_entries(kernel.predict, to_host(self.params)))
+            params = to_host(self.params)
+            each = [kernel.predict(take(params, index)) for index in range(self.num_replicas)]
+            predictions = jax.device_put(np.stack(each))
         if not isinstance(predictions, jax.core.Tracer):
             known[embedding] = predictions
         return predictions
