@@ -1,3 +1,4 @@
+from .compilation import use_compilation_cache as use_compilation_cache
 from .dynamics.integrators import BAOAB as BAOAB
 from .dynamics.integrators import MALA as MALA
 from .dynamics.integrators import EulerMaruyama as EulerMaruyama

@@ -123,6 +123,16 @@ def conjugate_gradients(
     return while_loop(unfinished, step, start)[0]
 
 
+def materialised(values: jax.Array) -> jax.Array:
+    """The same floating-point values, which a CPU computes once and stores.
+
+    There XLA repeats cheap operations for every use, across a barrier too, but not a division.
+    """
+    if jax.default_backend() != "cpu":
+        return values
+    return values / jax.lax.optimization_barrier(jnp.ones_like(values))
+
+
 def matmul_precision() -> str:
     """Full precision, unless the user asked otherwise with ``jax.default_matmul_precision``."""
     return jax.config.jax_default_matmul_precision or "highest"  # type: ignore[attr-defined]

@@ -1,10 +1,18 @@
 """Options for XLA, shapes that data of similar sizes share, and the cache of compiled programs."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from mfgnn.storage.folders import cache_folder
+
+_MAX_CACHE_BYTES = 2**28
 
 
 class Program:
@@ -35,3 +43,44 @@ def padded_size(size: int) -> int:
     """The next of 16, 32, … 128, and from there of eight sizes in each doubling."""
     unit = max(1 << max(size - 1, 0).bit_length() >> 4, 16)
     return size + -size % unit
+
+
+def use_compilation_cache(folder: str | os.PathLike | None = None) -> str:
+    """Keeps compiled programs on disk, so that later processes need not compile them again.
+
+    It turns on JAX's persistent cache for all programs, however small. The folder may be deleted
+    at any time. Whoever can write to it can run code in your process.
+
+    Args:
+        folder: By default the one that JAX has been given, as by ``JAX_COMPILATION_CACHE_DIR``, or
+            else ``compiled`` in the cache folder of mfgnn. Only that last one is limited in size:
+            each call removes the least recently used programs beyond 256 MiB.
+
+    Returns:
+        The folder.
+
+    Raises:
+        OSError: If it cannot be created.
+    """
+    path = os.path.expanduser(folder or jax.config.jax_compilation_cache_dir or "")  # type: ignore[attr-defined]
+    if not path:
+        (own := cache_folder() / "compiled").mkdir(mode=0o700, parents=True, exist_ok=True)
+        _prune(own)
+        path = str(own)
+    elif folder:
+        os.makedirs(path, exist_ok=True)
+    compilation_cache.set_cache_dir(path)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # JAX otherwise keeps to what it found at its first compilation.
+    compilation_cache.reset_cache()
+    return path
+
+
+def _prune(folder: Path) -> None:
+    """JAX's own limit would lock and scan the folder for every program that it stores."""
+    # Another process may be pruning too.
+    with contextlib.suppress(FileNotFoundError):
+        entries, total = {path: path.stat() for path in folder.glob("*-cache")}, 0
+        for path in sorted(entries, key=lambda path: -entries[path].st_atime):
+            if (total := total + entries[path].st_size) > _MAX_CACHE_BYTES:
+                path.unlink()

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from mfgnn.arrays import is_traced, namespace
+from mfgnn.arrays import is_traced, materialised, namespace
 
 _THREEFRY = "threefry2x32"
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -74,8 +74,7 @@ def normal_like(key: jax.Array, params: Any) -> Any:
     owners = np.repeat(np.arange(len(leaves)), widths)
     columns = np.concatenate([np.arange(width) for width in widths]).astype(np.uint32)
     rows = jnp.arange(len(leaves[0]), dtype="uint32")[:, None]
-    by_column = jax.lax.optimization_barrier(keys[owners].T).T
-    draws = _normal(by_column, rows * widths[owners].astype(np.uint32) + columns)
+    draws = _normal(keys[owners], rows * widths[owners].astype(np.uint32) + columns)
     parts = jnp.split(draws, np.cumsum(widths)[:-1], axis=1)
     shaped = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
     return jax.tree.unflatten(structure, shaped)
@@ -88,18 +87,8 @@ def _normal(key_data: jax.Array, positions: jax.Array) -> jax.Array:
     # Random bits under the exponent of 1 are uniform on [1, 2).
     mantissa = (first ^ second) >> 9 | np.float32(1).view("uint32")
     low = np.nextafter(np.float32(-1), np.float32(0))
-    uniform = _stored(jnp.maximum((mantissa.view("float32") - 1) * (1 - low) + low, low))
-    return _stored(np.float32(math.sqrt(2)) * jax.lax.erf_inv(uniform))
-
-
-def _stored(values: jax.Array) -> jax.Array:
-    """The same values, computed once.
-
-    On a CPU, XLA repeats cheap operations for every use, across a barrier too, but not a division.
-    """
-    if jax.default_backend() != "cpu":
-        return values
-    return values / jax.lax.optimization_barrier(jnp.ones_like(values))
+    uniform = materialised(jnp.maximum((mantissa.view("float32") - 1) * (1 - low) + low, low))
+    return materialised(np.float32(math.sqrt(2)) * jax.lax.erf_inv(uniform))
 
 
 def _is_threefry(key: jax.Array) -> bool:

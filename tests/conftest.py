@@ -1,6 +1,7 @@
 import importlib
 import json
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ import pytest
 # The tests are small, so compiling is most of their cost, and they run one to a core.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# The commands would fill the user's cache folder.
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
+os.environ["MFGNN_CACHE"] = (_CACHE := tempfile.TemporaryDirectory()).name
 # It sets a flag of XLA, which must precede the first operation of any test module.
 importlib.import_module("mfgnn")
 

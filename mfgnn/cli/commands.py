@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import mfgnn as mf
 from mfgnn.arguments import choose, count, positive
-from mfgnn.cli.console import CommonOptions
 from mfgnn.cli.options import (
+    CommandOptions,
     DataOptions,
     ProblemOptions,
     TestSetOptions,
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from mfgnn.studies.reproduction import Grid
 
 _TRAIN_FRACTION = 0.7
+_REDRAW_FLAGS = ("out", "quiet", "traceback", "no_compilation_cache")
 _INTEGRATORS = {
     "baoab": "BAOAB",
     "leimkuhler-matthews": "LeimkuhlerMatthews",
@@ -98,7 +99,10 @@ class Run(TestSetOptions):
         # Test labels that do not suit the loss are refused before training.
         problem.labels_of(split.test)
         # The table says whether the run converged.
-        with warnings.catch_warnings(action="ignore", category=mf.ConvergenceWarning):
+        with (
+            warnings.catch_warnings(action="ignore", category=mf.ConvergenceWarning),
+            self.loading_matplotlib(),
+        ):
             run = mf.simulate(problem, key=run_key, mesh=mesh, **self._dynamics())
         if self.distributed:
             _leave_job()
@@ -290,7 +294,7 @@ class Gap(ProblemOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reproduce(CommonOptions):
+class Reproduce(CommandOptions):
     """Reproduce the experiment of Aminian et al. (2024): the generalization gap against width.
 
     By default, the figure of the authors' slides: GCN and MPGNN, mean readout, train fraction 0.7,
@@ -325,7 +329,7 @@ class Reproduce(CommonOptions):
         if not self.redraw:
             self._train(self._grid(), out)
         elif self != Reproduce(
-            redraw=True, out=self.out, quiet=self.quiet, traceback=self.traceback
+            redraw=True, **{name: getattr(self, name) for name in _REDRAW_FLAGS}
         ):
             raise InputError("--redraw uses every fit in the folder. Give it only --out.")
         tables = write_report(out)

@@ -36,9 +36,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     thresholds = gc.get_threshold()
     gc.set_threshold(*thresholds[:2], _FULL_COLLECTION_INTERVAL)
     try:
-        return run_command(lambda: _parse(*words), lambda command: command.execute())
+        return run_command(lambda: _parse(*words), _execute)
     finally:
         gc.set_threshold(*thresholds)
+        if arguments is None:
+            # The process is about to exit, and would collect several times more.
+            gc.freeze()
+
+
+def _execute(command: Any) -> None:
+    command.choose_cache()
+    command.execute()
 
 
 def _parse(first: str, *others: str) -> Any:

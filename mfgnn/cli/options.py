@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import importlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from mfgnn.report.tables import Table
 
 SUMMARY_VERSION = 1
+_DRAWING_MODULES = ("matplotlib.figure", "matplotlib.backends.backend_pdf", "fontTools.subset")
 
 
 def shown_default(value: object) -> Any:
@@ -32,7 +36,26 @@ def shown_default(value: object) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ReadingOptions(CommonOptions):
+class CommandOptions(CommonOptions):
+    """The flags of every command."""
+
+    no_compilation_cache: bool = False
+    """Neither read nor store compiled programs in the cache folder."""
+
+    def choose_cache(self) -> None:
+        """A cache that cannot be used only costs time, so the command goes on without it."""
+        import jax
+
+        if self.no_compilation_cache:
+            jax.config.update("jax_enable_compilation_cache", False)
+            return
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+        with contextlib.suppress(OSError):
+            mf.use_compilation_cache()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadingOptions(CommandOptions):
     """How to read the files of a data set. Each flag is the option of `load` with that name."""
 
     drop_empty: bool = False
@@ -184,19 +207,29 @@ class ProblemOptions(DataOptions):
             data, self.network(data), self.alpha, prior=self.chosen_prior(), loss=loss
         )
 
-    def keys(self, number: int) -> "jax.Array":
+    def keys(self, number: int) -> list["jax.Array"]:
         """Independent keys from the seed."""
         import jax
 
+        from mfgnn.randomness import split
+
         if count("--seed", self.seed, least=0) >= 2**32:
             raise InputError(f"--seed must be below 2^32, not {self.seed}.")
-        return jax.random.split(jax.random.key(self.seed), number)
+        return split(jax.random.key(self.seed), number)
 
     def reserve_output(self, *names: str) -> contextlib.AbstractContextManager[None]:
         """Locks ``--out``, and checks that its summary and these files may be written."""
         if self.out is None:
             return contextlib.nullcontext()
         return results.reserve(self.out.expanduser(), names, overwrite=self.overwrite)
+
+    @contextlib.contextmanager
+    def loading_matplotlib(self) -> Iterator[None]:
+        """Imports what a figure needs, which takes a second, while the block waits for XLA."""
+        with ThreadPoolExecutor(1) as pool:
+            for name in _DRAWING_MODULES if self.out else ():
+                pool.submit(importlib.import_module, name)
+            yield
 
     def publish(
         self,

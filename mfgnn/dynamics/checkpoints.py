@@ -32,6 +32,7 @@ from mfgnn.model.networks import Network
 from mfgnn.model.neuron import template_for
 from mfgnn.model.priors import num_coordinates, scattered_values
 from mfgnn.model.user_code import is_user_defined
+from mfgnn.randomness import as_key
 from mfgnn.storage.archive import Archive, read_archive, write_archive
 from mfgnn.storage.atomic import check_target
 from mfgnn.storage.settings import defaults, describe, is_described
@@ -284,7 +285,7 @@ class _Identity:
 
 def _probes(simulation: Simulation) -> Iterator[tuple[str, Any]]:
     problem, integrator = simulation.problem, simulation.settings.integrator
-    key, params = jax.random.key(0, impl="threefry2x32"), _probe_particles(problem)
+    key, params = as_key(np.zeros(2, np.uint32)), _probe_particles(problem)
     # From 0.01 to 10,000, of both signs, and at no round number where a kink may lie.
     values = np.sinh(np.linspace(-9.9, 10, 201), dtype=np.float32) / 3
     if is_user_defined(problem.model):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mfgnn.arrays import is_traced, matmul, pytree, static
+from mfgnn.arrays import is_traced, materialised, matmul, pytree, static
 from mfgnn.embedding.base import Embedding, Masses, Outputs, PerExample, Slope, squeeze_outputs
 from mfgnn.embedding.factors import (
     FUSED_DIMENSION,
@@ -50,6 +50,9 @@ class FeatureMap(Embedding):
         hidden, output = self._weights(params)
         pooled = self.pooling.pool(self._activations(hidden, particles_last=True).values)
         return self._with_intercept(pooled, 1)[:, None] * output.T
+
+    def num_outputs(self, template: Any) -> int:
+        return template.shape[-1] - self.types.shape[-2]
 
     def weighted_sum(self, params: Particles, masses: Masses) -> PerExample:
         def on_tile(tile: tuple[Hidden, PerParticle], masses: Masses) -> PerType:
@@ -129,7 +132,10 @@ class FeatureMap(Embedding):
     def _activations(self, hidden: Hidden, *, particles_last: bool = False) -> "_Activations":
         # The vector units run along the last axis, so the longer one goes there.
         particles_last |= len(hidden) >= self.cost
-        sides = (self.types, transposed(hidden))
+        sides = [self.types, transposed(hidden)]
+        if particles_last and len(self.types) <= FUSED_DIMENSION:
+            # Or every type would read the particles with a stride.
+            sides[1] = materialised(sides[1])
         inputs = inner_products(*(sides if particles_last else sides[::-1]))
         values, slopes = jax.jvp(self.model.activate, (inputs,), (jnp.ones_like(inputs),))
         return _Activations(values, slopes, particles_last)

@@ -6,7 +6,6 @@ classes here differ in how much of it they store.
 
 import abc
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -69,7 +68,7 @@ def require_factors(embedding: Embedding) -> Factors:
 def centred_outputs(embedding: Embedding, params: Params) -> FeatureMatrix:
     """Φ(w_p, X_i) minus its mean over the particles. It is stored unless it is too large."""
     size, traced = count_particles(params), is_traced(embedding, params) or is_tracing()
-    rows = math.prod(jax.eval_shape(type(embedding).predict, embedding, params).shape)
+    rows = embedding.num_examples * embedding.num_outputs(jax.tree.map(_one_particle, params))
     if rows * size > (_MAX_TRACED_OUTPUTS if traced else _MAX_STORED_OUTPUTS):
         return _TiledMatrix(embedding, params, jax.jit(type(embedding).predict)(embedding, params))
     if traced:
@@ -377,6 +376,10 @@ def _all_output_rows(embedding: Embedding, params: Params, mesh: Mesh | None) ->
         return map_tiles(functools.partial(_output_rows, embedding), params, size)
 
     return map_particles(rows, embedding, params, mesh)
+
+
+def _one_particle(leaf: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype)
 
 
 def _output_rows(embedding: Embedding, tile: Params) -> jax.Array:

@@ -38,6 +38,8 @@ _ON_HOST: weakref.WeakKeyDictionary[Embedding, Factors | None] = weakref.WeakKey
 def one_off(embedding: Embedding, params: Params, num_evaluations: int | None = None) -> Any:
     """The quickest kernel for a job. Unless anything is traced, its results are on the host.
 
+    Only a prediction may come as a JAX array, so that the caller need not wait for it.
+
     Args:
         embedding: The examples.
         params: The particles, or some like them.
@@ -112,8 +114,8 @@ class _HostKernel:
 class _CompiledKernel:
     embedding: Embedding
 
-    def predict(self, params: Params) -> np.ndarray:
-        return self._call("predict", params)
+    def predict(self, params: Params) -> jax.Array:
+        return _compiled("predict", self.embedding, params)
 
     def outputs(self, params: Params) -> np.ndarray:
         """For any number of particles. The result may be read-only."""

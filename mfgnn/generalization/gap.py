@@ -5,7 +5,6 @@
 fresh samples, and `compare` computes all three from the same fits.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -30,6 +29,7 @@ from mfgnn.generalization.training_sample import (
     check_single_measure,
     integer_counts,
     require_finite,
+    risk_difference,
     sample_mean,
 )
 from mfgnn.graphs.base import Dataset
@@ -38,6 +38,7 @@ from mfgnn.graphs.splits import numpy_rng
 from mfgnn.learners.base import Fit, Learner
 from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem, labelled_part
+from mfgnn.model.tasks import evaluate_loss
 
 __all__ = [
     "Comparison",
@@ -90,11 +91,9 @@ def holdout(problem: Problem, measure: Measure, test: Dataset) -> Estimate:
     if not isinstance(test := labelled_part(test), Dataset) or len(test) < 2:
         raise InputError(f"test must be a data set of at least 2 labelled examples, not {test!r}.")
     predictions = require_finite(problem.predict(measure, test))
-    tested = Estimate.from_terms(problem.loss(predictions, problem.labels_of(test)))
-    trained = sample_mean(problem.loss(problem.predict(measure), problem.labels), counts, measure)
-    value, stderr = tested.value - trained.value, math.hypot(tested.stderr, trained.stderr)
-    terms = tested.terms - trained.value
-    return Estimate(value, stderr, terms=terms, unconverged=trained.unconverged)
+    tested = Estimate.from_terms(evaluate_loss(problem.loss, predictions, problem.labels_of(test)))
+    losses = evaluate_loss(problem.loss, problem.predict(measure), problem.labels)
+    return risk_difference(tested, sample_mean(losses, counts, measure))
 
 
 def expected_holdout(

@@ -5,7 +5,6 @@ time than compiling it would.
 """
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,7 +35,7 @@ from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.covariance import Covariance
 from mfgnn.measure.problem import Problem
 from mfgnn.model import blocks
-from mfgnn.model.losses import Loss
+from mfgnn.model.tasks import evaluate_loss
 
 # The ranks to try for the covariance. There are few, because each one is a compilation.
 _RANKS, _RANK_TOLERANCE = (64, 256, 1024), 2e-3
@@ -140,7 +139,7 @@ def linear_response(problem: Problem, measure: Measure) -> LinearResponse:
         warn(warning)
     labels, left_out = np.asarray(problem.labels), predictions + response.shifts
     risk = np.average(
-        np.asarray(problem.loss(predictions, labels)) + response.terms, weights=counts
+        evaluate_loss(problem.loss, predictions, labels) + response.terms, weights=counts
     )
     accuracy = None
     if problem.schema.classes is not None:
@@ -296,7 +295,8 @@ def _leave_one_out(
     counts = numpy.asarray(problem.counts, float)
     size, present = counts.sum(), counts > 0
     scale = problem.alpha / size
-    slopes, curvatures = map(numpy.asarray, _derivatives(loss, predictions, labels))
+    slopes = expand_outputs(evaluate_loss(loss, predictions, labels, "slope"))
+    curvatures = blocks.as_blocks(evaluate_loss(loss, predictions, labels, "curvature"))
     matrix = ResponseMatrix.of(covariance, problem.alpha, counts, curvatures, rank)
     h_diagonal = numpy.where(present[:, None, None], matrix.diagonal(), 0)
     h_slopes = numpy.where(present[:, None], matrix.multiply(counts[:, None] * slopes), 0)
@@ -323,12 +323,6 @@ def leave_one_out_shifts(
     pushes = blocks.multiply(h_diagonal, slopes.ravel()) - h_slopes.ravel() / size
     shifts = blocks.multiply(blocks.inverse(blocks.identity_like(influence) - influence), pushes)
     return shifts.reshape(slopes.shape), influence
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _derivatives(loss: Loss, predictions: Any, labels: Any) -> tuple[jax.Array, jax.Array]:
-    slopes, curvatures = loss.slope(predictions, labels), loss.curvature(predictions, labels)
-    return expand_outputs(slopes), blocks.as_blocks(curvatures)
 
 
 def _needs_higher_rank(response: Response, rank: int) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import scipy.optimize
+import scipy
 import scipy.special
 
 from mfgnn.arguments import count, random_key

@@ -1,12 +1,12 @@
 """Checks, averages and loss differences over one training sample, which the estimators share."""
 
-import functools
+import math
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mfgnn.arrays import namespace
 from mfgnn.embedding.base import sum_outputs
 from mfgnn.errors import InputError
 from mfgnn.estimate import Estimate
@@ -14,6 +14,7 @@ from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem, check_problem
 from mfgnn.model.losses import Loss
+from mfgnn.model.tasks import evaluate_loss
 from mfgnn.status import is_failure
 
 # Below this shift of a prediction, Simpson's rule is more accurate than a float32 subtraction.
@@ -57,14 +58,19 @@ def sample_mean(terms: ArrayLike, counts: np.ndarray, measure: Measure) -> Estim
     return Estimate.from_terms(np.repeat(np.asarray(terms), counts), unconverged=unconverged)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def loss_change(
-    loss: Loss, predictions: jax.Array, shifts: jax.Array, labels: jax.Array
-) -> jax.Array:
+def risk_difference(tested: Estimate, trained: Estimate) -> Estimate:
+    """The test risk minus the training risk, which are means over independent examples."""
+    value, stderr = tested.value - trained.value, math.hypot(tested.stderr, trained.stderr)
+    terms = tested.terms - trained.value
+    return Estimate(value, stderr, terms=terms, unconverged=trained.unconverged)
+
+
+def loss_change(loss: Loss, predictions: Any, shifts: Any, labels: Any) -> Any:
     """ℓ(f + δ, y) − ℓ(f, y) for each example, without cancellation where δ is small."""
-    start, middle, end = (loss.slope(predictions + part * shifts, labels) for part in (0, 0.5, 1))
-    return jnp.where(
-        sum_outputs(jnp.abs(shifts)) < _SMALL_SHIFT,
+    at = [predictions + part * shifts for part in (0, 0.5, 1)]
+    start, middle, end = (evaluate_loss(loss, each, labels, "slope") for each in at)
+    return namespace(start, shifts).where(
+        sum_outputs(abs(shifts)) < _SMALL_SHIFT,
         sum_outputs(shifts * (start + 4 * middle + end) / 6),
-        loss(predictions + shifts, labels) - loss(predictions, labels),
+        evaluate_loss(loss, at[2], labels) - evaluate_loss(loss, predictions, labels),
     )

@@ -21,6 +21,7 @@ from mfgnn.graphs.raw import RawGraphs
 from mfgnn.graphs.readers import dgcnn, files, markup, npz, ogb, tables, tu
 from mfgnn.graphs.readers.options import ReadOptions, check_choices, refuse_unused
 from mfgnn.graphs.schema import Symbol
+from mfgnn.storage.folders import cache_folder
 
 # The first reader that accepts a path reads it. The last two take any folder and any file.
 READERS = (ogb, npz, tables, markup, tu, dgcnn)
@@ -316,7 +317,7 @@ def _download(name: str) -> Path:
     """
     import pooch
 
-    folder = Path(os.environ.get("MFGNN_CACHE") or pooch.os_cache("mfgnn")).expanduser()
+    folder = cache_folder()
     path = folder / f"{name}.zip"
     # A copy that the user put here may be repacked, so only downloads are verified.
     if path.exists():

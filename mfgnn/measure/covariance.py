@@ -73,7 +73,7 @@ class Covariance:
         return f"Covariance(shape={self.shape})"
 
     def _result(self, values: np.ndarray) -> Any:
-        return values if values.dtype == np.float64 else jnp.asarray(values)
+        return values if values.dtype == np.float64 else jax.device_put(values)
 
 
 def _product(covariance: Covariance, vectors: Any) -> Any:

@@ -1,10 +1,9 @@
 """What ``mfgnn run`` measures and reports: risk, accuracy and the gap of one trained model."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from mfgnn.dynamics.run import Run
 from mfgnn.estimate import Estimate
@@ -13,7 +12,6 @@ from mfgnn.generalization.bounds import Bound
 from mfgnn.graphs.base import Dataset
 from mfgnn.measure.problem import Problem
 from mfgnn.report.bounds import gap_table, is_vacuous, sampling_notes
-from mfgnn.report.plots import draw_margins, plot_cloud, plot_history
 from mfgnn.report.scores import (
     Scores,
     accuracy_notes,
@@ -27,9 +25,10 @@ from mfgnn.report.scores import (
     split_summary,
 )
 from mfgnn.report.splits import Split
-from mfgnn.report.style import plain
 from mfgnn.report.tables import Table
-from mfgnn.report.task_panels import figure_with_task_panels
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def evaluate_run(problem: Problem, run: Run, split: Split) -> "RunReport":
@@ -47,7 +46,10 @@ def evaluate_run(problem: Problem, run: Run, split: Split) -> "RunReport":
         replicas = np.asarray(problem.predict(run.averaged, data))
         return [mean_loss(problem, predictions, labels) for predictions in replicas]
 
-    # A cloud caches its predictions, so the held-out gap does not compute them again.
+    # A cloud keeps its predictions. The device computes them while the host works on the response.
+    for data in (None, test):
+        problem.predict(pooled, data)
+    linear_response = gap.linear_response(problem, pooled)
     return RunReport(
         problem=problem,
         run=run,
@@ -58,7 +60,7 @@ def evaluate_run(problem: Problem, run: Run, split: Split) -> "RunReport":
         train_replica_risks=replica_risks(None, train_labels),
         test_replica_risks=replica_risks(test, test_labels),
         held_out=gap.holdout(problem, pooled, test),
-        linear_response=gap.linear_response(problem, pooled),
+        linear_response=linear_response,
         bound=bounds.functional_derivative(problem, n=len(train_labels)),
     )
 
@@ -139,8 +141,12 @@ class RunReport:
         gaps = gap_table(estimates, [self.bound], self.train, caveats)
         return [scores, *confusion_tables(parts), gaps]
 
-    def figure(self) -> Figure:
+    def figure(self) -> "Figure":
         """The risk over time, the particles, the margins or residuals, and the task's panels."""
+        from mfgnn.report.plots import draw_margins, plot_cloud, plot_history
+        from mfgnn.report.style import plain
+        from mfgnn.report.task_panels import figure_with_task_panels
+
         parts = self._parts()
         figure, axes = figure_with_task_panels(3, parts, panel_size=(4.0, 3.5))
         history, cloud, margins = axes

@@ -13,6 +13,7 @@ from mfgnn.graphs.schema import Schema
 from mfgnn.graphs.targets import class_labels, class_names
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
+from mfgnn.model.tasks import evaluate_loss
 from mfgnn.report import metrics
 from mfgnn.report.tables import Table
 
@@ -119,8 +120,8 @@ def decision_values(predictions: np.ndarray) -> np.ndarray:
 
 
 def mean_loss(problem: Problem, predictions: np.ndarray, labels: np.ndarray) -> float:
-    """The risk of these predictions. NumPy takes the mean, which JAX would first compile."""
-    return float(np.asarray(problem.loss(predictions, labels)).mean(dtype=np.float64))
+    """The risk of these predictions."""
+    return float(evaluate_loss(problem.loss, predictions, labels).mean(dtype=np.float64))
 
 
 def split_summary(train: Scores, **others: Scores | None) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +11,9 @@ import numpy as np
 from mfgnn.estimate import Estimate
 from mfgnn.generalization import bounds
 from mfgnn.generalization.bounds import Bound
+from mfgnn.generalization.training_sample import risk_difference
 from mfgnn.graphs.base import Dataset
+from mfgnn.model.tasks import evaluate_loss
 from mfgnn.progress import Progress
 from mfgnn.report.bounds import LearningBounds, bound_summary, gap_table, sampling_notes
 from mfgnn.report.predictions import Columns, id_columns, label_columns, prediction_columns
@@ -272,9 +273,8 @@ class FitReport:
             return []
         train, loss, estimates = self.train, self.selection.problem.loss, dict[str, Estimate]()
         if self.test is not None and len(self.test.labels) > 1:
-            parts = (loss(each.predictions, each.labels) for each in (self.test, train))
-            tested, trained = map(Estimate.from_terms, parts)
-            gap = Estimate(tested.value - trained.value, math.hypot(tested.stderr, trained.stderr))
+            parts = (evaluate_loss(loss, x.predictions, x.labels) for x in (self.test, train))
+            gap = risk_difference(*map(Estimate.from_terms, parts))
             estimates["k-fold" if self.folds else "held-out"] = gap
         estimates["linear response"] = self.selection.response
         gaps = gap_table(estimates, self.bounds, train, sampling_notes(self.split))
