@@ -158,5 +158,7 @@ def float64() -> Iterator[None]:
 
 
 def float64_device() -> Any:
-    """This process's CPU in place of a TPU, and otherwise None for the default device."""
-    return jax.local_devices(backend="cpu")[0] if jax.default_backend() == "tpu" else None
+    """This process's CPU in place of a TPU, and otherwise the setting of the default device."""
+    if jax.default_backend() == "tpu":
+        return jax.local_devices(backend="cpu")[0]
+    return jax.config.jax_default_device  # type: ignore[attr-defined]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +28,12 @@ if TYPE_CHECKING:
     from mfgnn.report.tables import Table
 
 SUMMARY_VERSION = 1
-_DRAWING_MODULES = ("matplotlib.figure", "matplotlib.backends.backend_pdf", "fontTools.subset")
+_DRAWING_MODULES = (
+    "matplotlib.figure",
+    "matplotlib.backends.backend_agg",
+    "matplotlib.backends.backend_pdf",
+    "fontTools.subset",
+)
 
 
 def shown_default(value: object) -> Any:
@@ -226,9 +232,13 @@ class ProblemOptions(DataOptions):
     @contextlib.contextmanager
     def loading_matplotlib(self) -> Iterator[None]:
         """Imports what a figure needs, which takes a second, while the block waits for XLA."""
+        # By default the block would wait 5 ms for the interpreter after every call of NumPy.
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(1e-4)
         with ThreadPoolExecutor(1) as pool:
             for name in _DRAWING_MODULES if self.out else ():
                 pool.submit(importlib.import_module, name)
+            pool.submit(sys.setswitchinterval, interval)
             yield
 
     def publish(

@@ -89,10 +89,11 @@ class _HostKernel:
 
     def outputs(self, params: Params) -> np.ndarray:
         (hidden, output), factors = self._weights(params), self.factors
-        pooled = np.empty((factors.pooling.shape[0], len(hidden)), hidden.dtype)
+        outputs = np.empty((factors.pooling.shape[0], *output.T.shape), hidden.dtype)
         for tile, values in feature_tiles(factors.model, factors.types, hidden, min_size=32):
-            pooled[:, tile] = factors.pooling @ values
-        return (pooled + self._constant)[:, None] * output.T
+            pooled = factors.pooling @ values + self._constant
+            np.multiply(pooled[:, None], output[tile].T, out=outputs[..., tile])
+        return outputs
 
     def potential(self, params: Params, cotangent: np.ndarray) -> np.ndarray:
         (hidden, output), factors = self._weights(params), self.factors

@@ -5,6 +5,7 @@ time than compiling it would.
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ from mfgnn.learners.base import Fit, Learner
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.covariance import Covariance
-from mfgnn.measure.problem import Problem
+from mfgnn.measure.problem import Problem, host_data
 from mfgnn.model import blocks
 from mfgnn.model.tasks import evaluate_loss
 
@@ -48,7 +49,9 @@ _FIT_PARTICLES, _REPLICATE_PARTICLES = 2**14, 2**12
 _FIT_POINTS = 2**17
 # The outputs of one particle on every graph cost about as much as predicting with this many.
 _OUTPUT_COST = 16
-_SKELETON_TOLERANCE = 1e-4
+# A skeleton of relative error ε adds about α·sup Φ²·ε² to the leverages, which is kept below the
+# first number. The others limit ε.
+_SKELETON_LEVERAGE, _SKELETON_TOLERANCES = 1e-3, (1e-4, 3e-3)
 # Beyond any of these limits, exact leave-one-out can differ by more than about 10%.
 _MIN_GRAPHS, _MAX_LEVERAGE, _MAX_DIVERGENCE, _MAX_TRUNCATION_ERROR = 10, 0.3, 1.0, 0.1
 _ADVICE = "Check it with k_fold or replace_one."
@@ -270,13 +273,20 @@ def _moments(problem: Problem, measure: Measure) -> tuple[np.ndarray, Covariance
     if isinstance(measure, ParticleCloud):
         on_host = cloud = jax.tree.map(require_finite, measure)
         work = _OUTPUT_COST * min(cloud.num_particles, _FIT_PARTICLES)
-        embedding = compress(embedding, cloud.params, _SKELETON_TOLERANCE, num_evaluations=work)
+        stiffness = problem.alpha * _output_limit(problem) ** 2
+        tolerance = np.clip((_SKELETON_LEVERAGE / stiffness) ** 0.5, *_SKELETON_TOLERANCES)
+        embedding = compress(embedding, cloud.params, tolerance, num_evaluations=work)
     elif isinstance(measure, SampledMeasure) and problem.num_outputs > 1:
         on_host = thinned(measure, _FIT_PARTICLES)
     elif isinstance(measure, GibbsMeasure):
         on_host = thinned(measure, _FIT_POINTS)
     predictions = require_finite(problem.predict(measure))
     return predictions, _thinned(on_host, _FIT_PARTICLES).covariance(embedding)
+
+
+def _output_limit(problem: Problem) -> float:
+    data = host_data(problem)
+    return math.inf if data is None else problem.model.output_limit(data.example_sizes.max())
 
 
 def _thinned(measure: Measure, size: int) -> Measure:

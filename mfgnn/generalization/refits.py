@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from mfgnn.arguments import count
-from mfgnn.arrays import pytree, take, to_host
+from mfgnn.arrays import float64_device, pytree, take, to_host
 from mfgnn.compilation import Program
 from mfgnn.errors import InputError
 from mfgnn.gibbs.measure import GibbsMeasure
@@ -185,8 +185,7 @@ def _precision(learner: Learner) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if learner.float64:
             stack.enter_context(jax.enable_x64())
-            if jax.default_backend() == "tpu":
-                stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
+            stack.enter_context(jax.default_device(float64_device()))
         yield
 
 

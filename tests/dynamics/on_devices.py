@@ -36,14 +36,15 @@ def check_exchanges(mesh):
     """The steps of a chunk communicate only by summing one number for each graph."""
     problem, integrator = case("particles")[0], mf.BAOAB()
     key, numbers = jax.random.key(0), np.arange(10)
-    forces, schedule = Forces(problem.target, mesh), steps.Schedule(numbers, numbers < 5, numbers)
+    keys = steps.step_keys(np.zeros(2, np.uint32), numbers)
+    forces, schedule = Forces(problem.target, mesh), steps.Schedule(keys, numbers < 5, numbers)
     state = integrator.init(key, np.ones((300, 4), np.float32))
     state = jax.device_put(state, jax.NamedSharding(mesh, SPLIT))
 
     @jax.jit
     def chunk(state):
         # The temperature is one more sum, at the end of a chunk and not in its steps.
-        end = steps.take_steps(integrator, forces, key, state, schedule, 0.1)
+        end = steps.take_steps(integrator, forces, state, schedule, 0.1, numbers)
         return end._replace(temperature=None)
 
     collectives = r"(\S+) (all-reduce|all-gather|all-to-all|collective-permute)[-a-z]*\("

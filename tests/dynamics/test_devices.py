@@ -80,16 +80,17 @@ def test_a_chunk_and_its_check_lower_for_accelerators_without_callbacks(
     whole = Forces(problem.target)
     drawn = with_minibatches(problem, 3, None)
     key, numbers = np.zeros(2, np.uint32), np.arange(10)
-    schedule = steps.Schedule(numbers, numbers < 5, np.ones(10))
+    schedule = steps.Schedule(steps.step_keys(key, numbers)[None], numbers < 5, np.ones(10))
 
     def program():
         params = jax.tree.map(lambda leaf: leaf[None], problem.initial_params(key, 24))
         state = integrator.init(key, params)
         for forces in (whole, drawn):
             state = steps.advance_replicas.__wrapped__(
-                integrator, forces, key, state, schedule, 0.1
+                integrator, forces, state, schedule, 0.1, numbers[:3]
             ).state
-        return steps.inspect_replicas.__wrapped__(whole, key, state.params, 1.0)
+        keys = np.zeros((1, 3, 2), np.uint32)
+        return steps.inspect_replicas.__wrapped__(whole, keys, state.params, 1.0)
 
     text = jax.export.export(jax.jit(program), platforms=[platform])().mlir_module()
     assert "stablehlo.while" in text and "HIGHEST" in text

@@ -69,7 +69,8 @@ def test_the_slowest_autocorrelation_is_that_of_the_slowest_parameter(small, mem
     kept = np.array([0, 0, memory])
     later = kept * earlier + np.sqrt(1 - kept**2) * fresh
     embedding = mf.Problem(small, own_parts.LINEAR, 1.0).embedding
-    outputs = sampled_outputs(embedding, {"weights": np.float32(np.vstack([earlier, later]))})
+    params = {"weights": np.float32(np.vstack([earlier, later]))}
+    outputs = sampled_outputs(embedding, params, np.arange(len(small)))
     found = slowest_autocorrelation(np.float64(outputs), NUM_PAIRS)
     assert found == pytest.approx(memory, abs=4 / NUM_PAIRS**0.5)
     compiled = jax.jit(slowest_autocorrelation, static_argnums=1)(outputs, NUM_PAIRS)
