@@ -11,6 +11,8 @@ Rows = list[dict[str, Any]]
 NAMES = {
     "exact": "mfgnn, exact",
     "exact, XLA's tanh": "mfgnn, XLA's tanh",
+    "exact, fused": "mfgnn, fused form",
+    "exact, stored": "mfgnn, stored form",
     "skeleton": "mfgnn, skeleton",
     "autodiff": "JAX autodiff",
     "pyg": "PyTorch Geometric",
@@ -32,7 +34,7 @@ def draw(sections: dict[str, Rows]) -> Figure | None:
 def _force(ax: Axes, rows: Rows) -> None:
     name = rows[0]["data"]
     rows = [row for row in rows if row["data"] == name and row["set-up"] == "use_cpu_cores"]
-    width = max(row["particles"] for row in rows)
+    width = max(row["particles"] for row in rows if row["method"] == "autodiff")
     _bars(ax, {NAMES[row["method"]]: row["ms"] for row in rows if row["particles"] == width})
     ax.set(xlabel="milliseconds", title=f"One force: {plain(name)}, h = {width}")
 

@@ -1,5 +1,6 @@
 """One force evaluation, against baselines timed in turns with it."""
 
+import dataclasses
 import functools
 import importlib.util
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import mfgnn as mf
 from mfgnn.compilation import Program
 from mfgnn.dynamics.forces import Forces
 from mfgnn.embedding.devices import flatten_mesh, replicate
+from mfgnn.embedding.feature_map import FeatureMap
 from mfgnn.embedding.skeleton import compress
 from mfgnn.measure.problem import with_embedding
 
@@ -33,6 +35,11 @@ def measure(source: str, quick: bool) -> list[dict[str, Any]]:
     cases = [(source, 256), (source, 2048), ("SBM-1", 2048)]
     if quick:
         return in_new_process(compare, source, 32, True, BASELINES[:2], 1)
+    if in_new_process(jax.default_backend) != "cpu":
+        # The baselines hold nodes × particles, so the widest cloud has none.
+        widths = {2048: BASELINES, 8192: BASELINES, 65_536: ()}
+        tables = (in_new_process(compare, source, h, True, widths[h], 3) for h in widths)
+        return [row for rows in tables for row in rows]
     rows = []
     for name, particles in cases:
         rivals = BASELINES if name == source else ("autodiff",)
@@ -57,7 +64,13 @@ def compare(
         methods[name] = functools.partial(force, forces, replicate(params, mesh))
 
     add("exact", problem, mesh)
-    add("exact, XLA's tanh", problem.replace(model=_XlaTanh()), mesh)
+    if jax.default_backend() == "cpu":
+        add("exact, XLA's tanh", problem.replace(model=_XlaTanh()), mesh)
+    if isinstance(problem.embedding, FeatureMap):
+        # The form that is not the default of this device.
+        fused = jax.default_backend() != "gpu"
+        other = with_embedding(problem, dataclasses.replace(problem.embedding, fused=fused))
+        add("exact, fused" if fused else "exact, stored", other, mesh)
     if (skeleton := compress(problem.embedding, params, 1e-4)) is not problem.embedding:
         add("skeleton", with_embedding(problem, skeleton), None)
     ours = list(methods)
@@ -70,7 +83,7 @@ def compare(
     gradients = {name: np.asarray(result) for name, (_, result) in first.items()}
     for name in ours:
         gradients[name] = -(gradients[name] + np.asarray(params)) / (ALPHA * num_particles)
-    truth = gradients["autodiff"]
+    truth = gradients["autodiff" if rivals else "exact"]
     return [
         {
             "data": data.name,

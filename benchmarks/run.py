@@ -9,12 +9,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 import accuracy
+import agreement
 import force
 import growth
+import h100
+import hard_case
 import jax
 import learning
 import main_job
 import nodes
+import peak_memory
+import release
 import tasks
 import tyro
 from charts import draw
@@ -37,8 +42,26 @@ SECTIONS = {
     "learning": learning,
     "tasks": tasks,
     "nodes": nodes,
+    "hard": hard_case,
+    "release": release,
+    "memory": peak_memory,
+    "h100": h100,
+    "agreement": agreement,
 }
-Section = Literal["force", "job", "accuracy", "growth", "learning", "tasks", "nodes"]
+Section = Literal[
+    "force",
+    "job",
+    "accuracy",
+    "growth",
+    "learning",
+    "tasks",
+    "nodes",
+    "hard",
+    "release",
+    "memory",
+    "h100",
+    "agreement",
+]
 _DATA = os.environ.get("MFGNN_DATA")
 
 
@@ -86,7 +109,7 @@ def earlier_sections(path: Path, setting: dict[str, Any]) -> dict[str, Any]:
 
 
 def measure(options: Options, path: Path) -> dict[str, Any]:
-    """The earlier and the new sections. Each is saved as soon as it is measured."""
+    """The setting, and the earlier and new sections. Each is saved as soon as it is measured."""
     # This process must leave the accelerator's memory to those that measure.
     setting = {
         "format_version": FORMAT_VERSION,
@@ -101,20 +124,32 @@ def measure(options: Options, path: Path) -> dict[str, Any]:
             notify(f"Measuring {name}")
             sections[name] = SECTIONS[name].measure(options.data, options.quick)
             write_summary(path, {**setting, "sections": sections}, overwrite=True)
-    return sections
+    return {**setting, "sections": sections}
+
+
+def description(results: dict[str, Any]) -> str:
+    """A sentence that says what was measured."""
+    hardware, data = results["hardware"], results["data"]
+    return (
+        f"Measured on {hardware['devices']} × {hardware['device']}, with {hardware['cores']} "
+        f"{hardware['machine']} cores and JAX {jax.__version__}, on `{data}`.\n"
+    )
 
 
 def main(options: Options) -> None:
     path = check_target(options.out / "results.json", overwrite=True)
     with file_lock(options.out, is_folder=True):
-        sections = measure(options, path)
+        results = measure(options, path)
+        sections = results["sections"]
         tables = {name: table(name, rows) for name, rows in sections.items()}
         with printed_after_saving([tables[name] for name in options.only]):
-            text = "\n".join(each.to_markdown() for each in tables.values())
+            text = "\n".join([description(results), *(x.to_markdown() for x in tables.values())])
             write_text(options.out / "results.md", text, overwrite=True)
             if figure := draw(sections):
                 save_figure(figure, options.out / "figure", overwrite=True)
-    print(f"Results are in {options.out}")
+    print(description(results), f"Results are in {options.out}", sep="")
+    if wrong := [row["check"] for row in sections.get("agreement", ()) if not row["agrees"]]:
+        raise InputError(f"This device and the CPU disagree on: {'; '.join(wrong)}.")
 
 
 if __name__ == "__main__":

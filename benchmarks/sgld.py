@@ -32,13 +32,13 @@ def packing(data: mf.GraphDataset, batch_nodes: int | None) -> Packing:
     return pack(data.graphs.n_node, batch_nodes)
 
 
-def real(data: mf.GraphDataset, batch_nodes: int | None) -> Batches:
-    """Batches for `baselines.losses`."""
+def real(data: mf.GraphDataset, batch_nodes: int | None, embedded: Any = None) -> Batches:
+    """Batches for `baselines.losses`, of these node embeddings or those of the default GCN."""
     packed, sizes = packing(data, batch_nodes), data.graphs.n_node
-    embedded, _ = baselines.precomputed(data)
+    embedded = baselines.precomputed(data)[0] if embedded is None else embedded
     batch, position = packed.positions(sizes)
     num_batches, places = packed.examples.shape
-    nodes = np.zeros((num_batches, position.max() + 1, data.num_features), np.float32)
+    nodes = np.zeros((num_batches, position.max() + 1, embedded.shape[1]), np.float32)
     owners = np.full(nodes.shape[:2], places, np.int32)
     nodes[batch, position], owners[batch, position] = embedded, np.repeat(packed.slot, sizes)
     arrays = nodes, owners, np.maximum(packed.table(sizes), 1), packed.table(data.labels)

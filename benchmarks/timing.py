@@ -62,9 +62,9 @@ class Command(NamedTuple):
 
 
 def timed_command(*words: Any, out: str | None = None) -> Command:
-    """Runs it in a new process. Its files are kept only if ``out`` is given."""
+    """Runs it in a new process, without a cache. Its files are kept only if ``out`` is given."""
     with tempfile.TemporaryDirectory() as folder:
-        arguments = [*map(str, words), "--quiet", "--out", out or folder]
+        arguments = [*map(str, words), "--quiet", "--no-compilation-cache", "--out", out or folder]
         seconds, gigabytes = timed(lambda: in_new_process(_run_command, arguments))
         summary = json.loads(Path(out or folder, "summary.json").read_text())
     return Command(seconds, gigabytes, summary)

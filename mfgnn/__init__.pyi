@@ -43,6 +43,8 @@ from .model.filters import Filter as Filter
 from .model.losses import Logistic as Logistic
 from .model.losses import Loss as Loss
 from .model.losses import Squared as Squared
+from .model.message_passing import aggregate as aggregate
+from .model.message_passing import pool as pool
 from .model.networks import GCN as GCN
 from .model.networks import MPGNN as MPGNN
 from .model.neuron import Neuron as Neuron

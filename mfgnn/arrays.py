@@ -53,6 +53,11 @@ def take(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def count_bytes(tree: Any) -> int:
+    """The size of all leaves, which may be arrays or only their shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
 def evenly_spaced(size: int, limit: int) -> np.ndarray:
     """At most ``limit`` indices, spread over ``range(size)``."""
     return np.linspace(0, size - 1, min(limit, size)).astype(int)

@@ -39,6 +39,16 @@ class Program:
         return self._on_cpu if jax.default_backend() == "cpu" else self._on_accelerator
 
 
+def temporary_bytes(function: Callable[..., Any], *shapes: Any) -> int:
+    """The memory that the compiler gives a function beside its arguments and results.
+
+    It may be called while another function is traced.
+    """
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        usage: Any = Program(function, level=0).lower(*shapes).compile().memory_analysis()
+    return usage.temp_size_in_bytes
+
+
 def padded_size(size: int) -> int:
     """The next of 16, 32, … 128, and from there of eight sizes in each doubling."""
     unit = max(1 << max(size - 1, 0).bit_length() >> 4, 16)

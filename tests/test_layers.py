@@ -17,6 +17,7 @@ LAYERS = [
         "errors",
         "arguments",
         "arrays",
+        "memory_limits",
         "randomness",
         "status",
         "estimate",

@@ -258,12 +258,21 @@ class Gap(ProblemOptions):
     """The probability with which a Rademacher or PAC-Bayes bound may fail."""
     form: str = "pooled"
     """How the bounds limit the filter under a uniform prior: pooled, filter_norm, degree_ratio."""
+    devices: int | None = None
+    """How many CPU devices to use; by default one for each core."""
 
     def execute(self) -> None:
+        try:
+            mesh = mf.use_cpu_cores(self.devices)
+        except InputError:
+            if self.devices is not None:
+                raise
+            # The command was called from a program in which JAX had already fixed its devices.
+            mesh = None
         with self.reserve_output("gap.csv", "gap.png", "gap.pdf"):
-            self._measure()
+            self._measure(mesh)
 
-    def _measure(self) -> None:
+    def _measure(self, mesh: "Mesh | None") -> None:
         from mfgnn.report.gap import measure_gap
 
         learner, (key,) = self._learner(), self.keys(1)
@@ -277,6 +286,7 @@ class Gap(ProblemOptions):
             delta=self.delta,
             form=self.form,
             key=key,
+            mesh=mesh,
             progress=not self.quiet,
         )
 

@@ -23,19 +23,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mfgnn import randomness
-from mfgnn.arrays import take, to_host
+from mfgnn.arrays import count_bytes, take, to_host
 from mfgnn.dynamics import steps, trapping, width
 from mfgnn.dynamics.average import Average
 from mfgnn.dynamics.convergence import FIRST_COMPARED_STEP, Assessment, may_be_heated
 from mfgnn.dynamics.forces import KernelControl
+from mfgnn.dynamics.memory import QUEUED_BYTES, averaged_capacity, check_memory
 from mfgnn.dynamics.run import Recorder, Run
-from mfgnn.dynamics.settings import (
-    QUEUED_BYTES,
-    SAMPLE_INTERVAL,
-    Settings,
-    Start,
-    plan_average,
-)
+from mfgnn.dynamics.settings import SAMPLE_INTERVAL, Settings, Start
 from mfgnn.dynamics.step_size import (
     LANCZOS_ITERATIONS,
     Check,
@@ -79,7 +74,8 @@ class Simulation:
         mesh: Mesh | None,
     ) -> None:
         self.problem, self.settings, self.start = problem, settings, start
-        self.average = Average(plan_average(problem, settings, start))
+        check_memory(problem, settings, start, mesh)
+        self.average = Average(averaged_capacity(problem, settings, start))
         start_key, noise_key = randomness.split(key)
         self.noise_key, self._check_key = np.asarray(randomness.bits(noise_key, 4)).reshape(2, 2)
         self._replicas = np.arange(start.num_replicas or 1)
@@ -300,7 +296,7 @@ class Simulation:
         work = (
             SAMPLE_INTERVAL * self.start.total_particles * self.kernel.forces.target.embedding.cost
         )
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self.state))
+        size = count_bytes(self.state)
         length = min(tile_sizes().dispatched // work, QUEUED_BYTES // size, _MAX_QUEUED)
         step, state = (queue[-1][0], queue[-1][1].state) if queue else (self.step, self.state)
         last = min(self.next_check, settings.limit)

@@ -1,15 +1,13 @@
-"""The arguments of `simulate`, checked: its options, its start, and the memory that they need."""
+"""The arguments of `simulate`, checked: its options and its start."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 
 from mfgnn.arguments import count, optional, positive, positive_finite
 from mfgnn.dynamics.equilibrium import equilibrium_cloud
@@ -19,7 +17,6 @@ from mfgnn.errors import InputError
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
-from mfgnn.model.neuron import template_for
 from mfgnn.model.priors import in_support
 
 # Predictions and clouds are sampled, and checks made, only at multiples of this many steps.
@@ -27,14 +24,6 @@ SAMPLE_INTERVAL = 10
 MAX_CHECK_INTERVAL = 500
 DEFAULT_PARTICLES = 1024
 MAX_AVERAGED_BYTES = 2**29
-# The states of the chunks that are queued on a device.
-QUEUED_BYTES = 2**25
-_MIN_AVERAGED_CLOUDS = 4
-# Arrays of the cloud's size at the peak: the state before and after a chunk, force, noise, tiles,
-# and the vectors of the stiffness check.
-_WORKING_COPIES = 16
-# The averaged clouds exist as a list, stacked, and as the result.
-_AVERAGED_COPIES = 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -156,22 +145,3 @@ def plan_start(
             f"init has parameters that are not finite or that {problem.prior} rules out."
         )
     return Start(cloud.num_particles, replicas or cloud.num_replicas, cloud, run)
-
-
-def plan_average(problem: Problem, settings: Settings, start: Start) -> int:
-    """How many clouds the time average may hold. Raises a ValueError if the run cannot fit."""
-    particles = start.total_particles
-    template = jax.tree.leaves(template_for(problem.model, problem.schema))
-    particle_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in template)
-    allowed = min(settings.max_averaged, settings.max_averaged_bytes // particle_bytes)
-    capacity = max(allowed // particles, _MIN_AVERAGED_CLOUDS)
-    stored = min(capacity, settings.limit // SAMPLE_INTERVAL + 1)
-    needed = particles * particle_bytes * (_WORKING_COPIES + _AVERAGED_COPIES * stored)
-    statistics = jax.local_devices()[0].memory_stats() or {}
-    available = statistics.get("bytes_limit", psutil.virtual_memory().total)
-    if needed > available:
-        raise InputError(
-            f"{particles:,} particles need about {needed / 1e9:,.1f} GB, and there are "
-            f"{available / 1e9:,.1f} GB. Use fewer particles or replicas, or a lower max_averaged."
-        )
-    return capacity

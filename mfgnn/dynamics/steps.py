@@ -49,7 +49,7 @@ class Chunk(NamedTuple):
     acceptance: jax.Array
     """For each step."""
     risk: jax.Array
-    predictions: jax.Array
+    predictions: Any
     """On the recorded examples."""
     temperature: jax.Array
 

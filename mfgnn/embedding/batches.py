@@ -5,6 +5,7 @@ and one pass over the data gives the force.
 """
 
 import bisect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mfgnn.arrays import is_traced, pytree, static, to_host
+from mfgnn.compilation import padded_size
 from mfgnn.embedding.base import (
     Embedding,
     Masses,
@@ -31,6 +33,9 @@ from mfgnn.embedding.neurons import JraphBatch, padded_batch
 from mfgnn.embedding.tiles import sum_over
 from mfgnn.model.networks import Network, kernel_model
 from mfgnn.model.neuron import Model, Params
+
+# The share of a batch that packing fills with graphs.
+_FILLED = 0.98
 
 
 @pytree
@@ -150,6 +155,13 @@ def pack(sizes: np.ndarray, capacity: int) -> Packing:
     return Packing(batch, slot)
 
 
+def pack_evenly(sizes: np.ndarray, capacity: int) -> Packing:
+    """`pack`, in the smallest padded size that needs no more batches. It leaves a node spare."""
+    total = sizes.sum() + 1
+    num_batches = math.ceil(total / (_FILLED * capacity))
+    return pack(sizes, padded_size(math.ceil(total / (_FILLED * num_batches))) - 1)
+
+
 def node_batches(
     model: Network, embedded: np.ndarray, sizes: np.ndarray, packing: Packing
 ) -> Batches:
@@ -177,12 +189,16 @@ def node_batches(
 def jraph_batches(
     model: Model, graphs: jraph.GraphsTuple, packing: Packing, *, capacity: tuple[int, int] = (0, 0)
 ) -> Batches:
-    """Padded jraph batches that hold at least ``capacity`` nodes and edges."""
+    """Jraph batches that hold at least ``capacity`` nodes and edges, in one of a few shapes."""
     node_batch, node_position = packing.positions(graphs.n_node)
     edge_batch, edge_position = packing.positions(graphs.n_edge)
-    n_node, n_edge = packing.table(graphs.n_node), packing.table(graphs.n_edge)
-    num_nodes = max(int(n_node.sum(axis=1).max()), capacity[0]) + 1
-    num_edges = max(int(n_edge.sum(axis=1).max()), capacity[1]) + 1
+    examples = packing.examples
+    # jraph's padding graph needs a slot, a node and an edge of its own.
+    spare_slots = padded_size(examples.shape[1] + 1) - 1 - examples.shape[1]
+    examples = np.pad(examples, ((0, 0), (0, spare_slots)), constant_values=len(packing.batch))
+    n_node, n_edge = (np.append(sizes, 0)[examples] for sizes in (graphs.n_node, graphs.n_edge))
+    num_nodes = padded_size(max(int(n_node.sum(axis=1).max()) + 1, capacity[0]))
+    num_edges = padded_size(max(int(n_edge.sum(axis=1).max()) + 1, capacity[1]))
 
     nodes = np.zeros((len(n_node), num_nodes, graphs.nodes.shape[1]), np.float32)
     nodes[node_batch, node_position] = graphs.nodes
@@ -196,4 +212,4 @@ def jraph_batches(
 
     edges = jax.tree.map(laid_out, graphs.edges)
     stacked = jax.tree.map(jax.device_put, padded_batch(nodes, ends, n_node, n_edge, edges))
-    return Batches(JraphBatch(stacked, model), jax.device_put(packing.examples), len(packing.batch))
+    return Batches(JraphBatch(stacked, model), jax.device_put(examples), len(packing.batch))

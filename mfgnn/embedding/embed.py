@@ -1,7 +1,9 @@
 """Chooses the kernel for a model and a data set, and builds it once."""
 
+import dataclasses
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ import scipy.sparse
 
 from mfgnn.arrays import next_power_of_two, to_host
 from mfgnn.embedding.base import Embedding
-from mfgnn.embedding.batches import Batches, Packing, jraph_batches, node_batches, pack
+from mfgnn.embedding.batches import Batches, Packing, jraph_batches, node_batches, pack, pack_evenly
 from mfgnn.embedding.factors import (
     PART_ENTRIES,
     Factors,
@@ -116,8 +118,8 @@ def decode_embedding(model: Model, arrays: Mapping[str, np.ndarray], size: int) 
     edges = {name.removeprefix("edge "): jnp.asarray(arrays[name]) for name in names}
     graphs = jraph.GraphsTuple(edges=edges or None, globals=None, **fields)
     if "selected nodes" in arrays:
-        return JraphBatch(graphs, model, jnp.asarray(arrays["selected nodes"]))
-    return Batches(JraphBatch(graphs, model), jnp.asarray(arrays["examples"]), size)
+        return JraphBatch(graphs, model, jnp.asarray(arrays["selected nodes"])).with_table()
+    return Batches(JraphBatch(graphs, model).with_table(), jnp.asarray(arrays["examples"]), size)
 
 
 def count_types(model: Network, data: Dataset) -> int:
@@ -131,12 +133,13 @@ def embed_stacked(model: Model, samples: Sequence[Dataset]) -> Embedding:
     They are padded to a power of two, so that fresh samples share a few compilations.
     """
     if not isinstance(model, Network) and isinstance(samples[0], NodeDataset):
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *(embed(model, x) for x in samples))
+        batches = (node_batch(model, cast(NodeDataset, data)) for data in samples)
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *batches)
     if not isinstance(model, Network):
         packing = Packing(np.zeros(len(samples[0]), int), np.arange(len(samples[0])))
         capacity = (
-            next_power_of_two(max(data.num_nodes for data in samples)),
-            next_power_of_two(max(len(data.graphs.senders) for data in samples)),
+            next_power_of_two(max(data.num_nodes for data in samples) + 1),
+            next_power_of_two(max(len(data.graphs.senders) for data in samples) + 1),
         )
         return stack([jraph_batches(model, x.graphs, packing, capacity=capacity) for x in samples])
 
@@ -164,8 +167,8 @@ def _full_batch(model: Model, data: Dataset) -> Embedding:
     sizes, capacity = data.example_sizes, tile_sizes().batch_nodes
     if not isinstance(model, Network):
         if isinstance(data, NodeDataset):
-            return node_batch(model, data)
-        return jraph_batches(model, data.graphs, pack(sizes, 4 * capacity))
+            return node_batch(model, data).with_table()
+        return _with_tables(jraph_batches(model, data.graphs, pack_evenly(sizes, 2 * capacity)))
     embedded = embed_nodes(model, data)
     merged = merge_nodes(model, embedded, sizes)
     num_types = len(merged.types)
@@ -174,6 +177,11 @@ def _full_batch(model: Model, data: Dataset) -> Embedding:
         if batches.cost < _TWO_PASSES * num_types:
             return batches
     return from_factors(merged)
+
+
+def _with_tables(batches: Batches) -> Batches:
+    assert isinstance(batches.batches, JraphBatch)
+    return dataclasses.replace(batches, batches=batches.batches.with_table())
 
 
 def host_factors(model: Network, data: Dataset) -> Factors:

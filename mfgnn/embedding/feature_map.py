@@ -1,5 +1,6 @@
 """The kernel of the built-in networks: f = P·φ(Z Uᵀ)·A/h, one tile of particles at a time."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -37,6 +38,8 @@ class FeatureMap(Embedding):
     types: Float[Array, "dim types"]
     pooling: Pooling
     model: Network = static()
+    fused: bool | None = static(default=None)
+    """Whether to use `_FusedActivations`. By default a GPU does, for few features."""
 
     @property
     def num_examples(self) -> int:
@@ -48,7 +51,7 @@ class FeatureMap(Embedding):
 
     def outputs(self, params: Particles) -> Outputs:
         hidden, output = self._weights(params)
-        pooled = self.pooling.pool(self._activations(hidden, particles_last=True).values)
+        pooled = self.pooling.pool(self._stored_activations(hidden, particles_last=True).values)
         return self._with_intercept(pooled, 1)[:, None] * output.T
 
     def num_outputs(self, template: Any) -> int:
@@ -56,7 +59,7 @@ class FeatureMap(Embedding):
 
     def weighted_sum(self, params: Particles, masses: Masses) -> PerExample:
         def on_tile(tile: tuple[Hidden, PerParticle], masses: Masses) -> PerType:
-            return self._activations(tile[0]).sum_over_particles(masses[:, None] * tile[1])
+            return self._activations(*tile).sum_over_particles(masses[:, None] * tile[1])
 
         weights, size = self._weights(params), particles_per_tile(self.cost)
         pooled = self._pool(sum_tiles(on_tile, weights, masses, size))
@@ -73,7 +76,7 @@ class FeatureMap(Embedding):
     ) -> tuple[Float[Array, " particles"], Particles]:
         weights, on_types = self._weights(params), self._unpool(cotangent)
         in_output, in_hidden = map_tiles(
-            lambda tile: self._activations(tile[0]).gradients(self.types, tile[1], on_types),
+            lambda tile: self._activations(*tile).gradients(self.types, tile[1], on_types),
             weights,
             particles_per_tile(self.cost),
         )
@@ -87,7 +90,7 @@ class FeatureMap(Embedding):
         if len(params) * self.cost > tile_sizes().stored:
             return super().gradient(params, masses, slope, *rows)
         hidden, output = self._weights(params)
-        activations = self._activations(hidden)
+        activations = self._activations(hidden, output)
         weighted = masses[:, None] * output
         pooled = self._pool(activations.sum_over_particles(weighted))
         cotangent = slope(self._with_intercept(pooled, weighted), *rows)
@@ -129,7 +132,15 @@ class FeatureMap(Embedding):
         hidden, raw = self._split(params)
         return hidden, self.model.output_weight(raw)
 
-    def _activations(self, hidden: Hidden, *, particles_last: bool = False) -> "_Activations":
+    def _activations(
+        self, hidden: Hidden, output: PerParticle
+    ) -> "_Activations | _FusedActivations":
+        fused = jax.default_backend() == "gpu" if self.fused is None else self.fused
+        if fused and len(self.types) <= FUSED_DIMENSION and output.shape[1] == 1:
+            return _FusedActivations(self.types, hidden, self.model)
+        return self._stored_activations(hidden)
+
+    def _stored_activations(self, hidden: Hidden, particles_last: bool = False) -> "_Activations":
         # The vector units run along the last axis, so the longer one goes there.
         particles_last |= len(hidden) >= self.cost
         sides = [self.types, transposed(hidden)]
@@ -137,15 +148,12 @@ class FeatureMap(Embedding):
             # Or every type would read the particles with a stride.
             sides[1] = materialised(sides[1])
         inputs = inner_products(*(sides if particles_last else sides[::-1]))
-        values, slopes = jax.jvp(self.model.activate, (inputs,), (jnp.ones_like(inputs),))
-        return _Activations(values, slopes, particles_last)
+        return _Activations(*_with_slopes(self.model.activate, inputs), particles_last)
 
     def _chain_rule(self, params: Particles, output: PerParticle, hidden: Hidden) -> Particles:
         """The gradient in (u, b), from those in a(b) and in u."""
         raw = self._split(params)[1]
-        return join(
-            hidden, output * jax.jvp(self.model.output_weight, (raw,), (jnp.ones_like(raw),))[1]
-        )
+        return join(hidden, output * _with_slopes(self.model.output_weight, raw)[1])
 
 
 class _Activations(NamedTuple):
@@ -188,3 +196,37 @@ class _Activations(NamedTuple):
         if self.particles_last:
             return transposed(matmul(rows, tile))
         return matmul(tile, transposed(rows))
+
+
+class _FusedActivations(NamedTuple):
+    """The same sums for one output, each of which computes the activations again.
+
+    A GPU then keeps them in registers. XLA writes them to memory if they enter a matrix product, or
+    more than one sum. The two methods lay the tile out differently for that reason too.
+    """
+
+    types: Float[Array, "dim types"]
+    hidden: Hidden
+    model: Network
+
+    def sum_over_particles(self, weights: PerParticle) -> PerType:
+        values = self.model.activate(inner_products(self.types, self.hidden.T))
+        return jnp.sum(values * weights.T, axis=1)[None]
+
+    def gradients(
+        self, types: Float[Array, "dim types"], output: PerParticle, cotangent: jax.Array
+    ) -> tuple[PerParticle, Hidden]:
+        def sum_over_types(row: jax.Array, derivative: int) -> jax.Array:
+            # The barrier hides that all sums have the same activations.
+            hidden, row = jax.lax.optimization_barrier((self.hidden, row))
+            tiles = _with_slopes(self.model.activate, inner_products(hidden.T, types))
+            return jnp.sum(tiles[derivative] * row, axis=1)
+
+        in_output = sum_over_types(cotangent, 0)
+        in_hidden = [sum_over_types(z * cotangent, 1) for z in types]
+        return in_output[:, None], output * jnp.stack(in_hidden, axis=1)
+
+
+def _with_slopes(function: Callable[..., Any], inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The values and the derivatives of an elementwise function."""
+    return jax.jvp(function, (inputs,), (jnp.ones_like(inputs),))

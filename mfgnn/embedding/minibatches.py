@@ -6,6 +6,7 @@ follows the selection, so a short last minibatch costs only its own graphs.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -59,7 +60,9 @@ class Windows(Embedding):
 
     @property
     def peak_size(self) -> int:
-        return self.rows.length * sum(self.largest)
+        one = jax.ShapeDtypeStruct((1, len(self.largest)), jnp.int32)
+        window = functools.partial(type(self.rows).window, capacity=self.largest)
+        return jax.eval_shape(window, self.rows, one, one).peak_size
 
     def select(self, examples: Int[Array, " selected"], count: Any = None) -> Self:
         first, sizes = _take(self.first, examples), _take(self.sizes, examples)

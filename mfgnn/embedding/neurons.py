@@ -1,5 +1,7 @@
 """The kernel of users' neurons: one neuron, vmapped over the particles, on a padded jraph batch."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,14 +10,17 @@ import jraph
 import numpy as np
 import scipy.sparse
 
-from mfgnn.arrays import matmul, matmul_precision, namespace, pytree, static
-from mfgnn.embedding.base import Embedding, Masses, Outputs, PerExample, expand_outputs
-from mfgnn.embedding.tiles import map_tiles, sum_tiles
+from mfgnn.arrays import matmul, matmul_precision, namespace, pytree, static, to_host
+from mfgnn.compilation import temporary_bytes
+from mfgnn.embedding.base import Embedding, Masses, Outputs, PerExample, Slope, expand_outputs
+from mfgnn.embedding.tiles import BYTES_PER_ACTIVATION, map_tiles, sum_tiles, tile_sizes
 from mfgnn.errors import InputError
 from mfgnn.graphs.nodes import NodeDataset
-from mfgnn.model.neuron import Model, Params, apply_neuron
+from mfgnn.model.message_passing import NeighbourTable, neighbour_table, using_table
+from mfgnn.model.neuron import Model, Params, apply_neuron, count_particles, particle_template
 
 _MAX_DENSE_ENTRIES = 2**29
+_MEASURED_PARTICLES = 4
 
 
 @pytree
@@ -26,6 +31,7 @@ class JraphBatch(Embedding):
     model: Model = static()
     selected: jax.Array | None = None
     """For a node task, the nodes that are the examples."""
+    table: NeighbourTable | None = None
 
     @property
     def num_examples(self) -> int:
@@ -37,8 +43,15 @@ class JraphBatch(Embedding):
     def cost(self) -> int:
         return self.graphs.nodes.shape[-2] + self.graphs.senders.shape[-1]
 
+    @property
+    def peak_size(self) -> int:
+        stacked_axes = self.graphs.n_node.ndim - 1
+        leaves, structure = jax.tree.flatten(self)
+        shapes = tuple(jax.ShapeDtypeStruct(x.shape[stacked_axes:], x.dtype) for x in leaves)
+        return max(_particle_bytes(structure, shapes) // BYTES_PER_ACTIVATION, self.cost)
+
     def outputs(self, params: Params) -> Outputs:
-        return jax.vmap(self._neuron, out_axes=2)(params)
+        return jnp.moveaxis(map_tiles(jax.vmap(self._neuron), params, self.tile), 0, 2)
 
     def weighted_sum(self, params: Params, masses: Masses) -> PerExample:
         return sum_tiles(
@@ -54,8 +67,28 @@ class JraphBatch(Embedding):
         both = jax.value_and_grad(lambda particle: jnp.sum(cotangent * self._neuron(particle)))
         return map_tiles(jax.vmap(both), params, self.tile)
 
+    def gradient(self, params: Params, masses: Masses, slope: Slope, *rows: jax.Array) -> Params:
+        if count_particles(params) * self.peak_size > tile_sizes().stored:
+            return super().gradient(params, masses, slope, *rows)
+        outputs, pullback = jax.vjp(jax.vmap(self._neuron, out_axes=2), params)
+        cotangent = slope(matmul(outputs, masses), *rows).astype(outputs.dtype)
+        return pullback(jnp.broadcast_to(cotangent[..., None], outputs.shape))[0]
+
+    def squared_gradients(self, params: Params) -> Params:
+        """The gradient of Σ_i Φ(w, X_i)² at each particle, all at once."""
+        return jax.vmap(jax.grad(lambda particle: jnp.sum(self._neuron(particle) ** 2)))(params)
+
+    def with_table(self) -> "JraphBatch":
+        """The batch with a table of neighbours, on a CPU. Accelerators scatter quickly."""
+        if jax.default_backend() != "cpu":
+            return self
+        table = jax.device_put(neighbour_table(to_host(self.graphs)))
+        return dataclasses.replace(self, table=table)
+
+    # Every program then finds the neuron already traced.
+    @jax.jit
     def _neuron(self, particle: Params) -> PerExample:
-        with jax.default_matmul_precision(matmul_precision()):
+        with jax.default_matmul_precision(matmul_precision()), using_table(self.graphs, self.table):
             values = apply_neuron(self.model, particle, self.graphs)
         rows, size = (
             ("graph", len(self.graphs.n_node))
@@ -71,6 +104,17 @@ class JraphBatch(Embedding):
         if self.selected is not None:
             return values[self.selected]
         return jnp.where(jraph.get_graph_padding_mask(self.graphs)[:, None], values, 0)[:-1]
+
+
+@functools.lru_cache(maxsize=256)
+def _particle_bytes(structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]) -> int:
+    """The temporaries of one particle's gradient, as the compiler reports them."""
+    batch = jax.tree.unflatten(structure, shapes)
+    params = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct((_MEASURED_PARTICLES, *leaf.shape), leaf.dtype),
+        particle_template(batch.model, batch.graphs.nodes.shape[-1]),
+    )
+    return temporary_bytes(JraphBatch.squared_gradients, batch, params) // _MEASURED_PARTICLES
 
 
 def node_batch(model: Model, data: NodeDataset) -> JraphBatch:

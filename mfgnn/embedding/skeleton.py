@@ -21,6 +21,7 @@ from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import from_factors
 from mfgnn.embedding.factors import Factors, features
 from mfgnn.embedding.one_off import HOST_TILE, host_outputs
+from mfgnn.embedding.tiles import tile_sizes
 from mfgnn.model.networks import Network, constant_feature, join, output_weight_on_host, split
 
 
@@ -34,8 +35,8 @@ class _Budget(NamedTuple):
 _FULL = _Budget((32, 48, 64, 96, 128, 192, 256, 384, 512), 768, 2048)
 # A tenth of the work. It sees too little of the cloud's tails for a tolerance below _LOOSE.
 _SMALL, _LOOSE = _Budget((32, 48, 64), 128, 256), 1e-3
-# A fit costs as much as this many activations, and as this many particles on the exact kernel.
-_FIT_ACTIVATIONS, _FIT_PARTICLES = 5e8, 5000
+# Beside its work on the host, a fit evaluates about this many particles on the exact kernel.
+_FIT_PARTICLES = 5000
 _CANDIDATE_POOL = 8192
 _NUM_OUTLIERS = 32
 # Particles are fitted up to this much further out than they are, so that the cloud can move.
@@ -83,7 +84,7 @@ def compress(
 
 def is_worth_compressing(exact: Embedding, num_evaluations: float) -> bool:
     """Whether evaluating this many particles takes longer than fitting a skeleton."""
-    return (num_evaluations - _FIT_PARTICLES) * exact.cost > _FIT_ACTIVATIONS
+    return (num_evaluations - _FIT_PARTICLES) * exact.cost > tile_sizes().skeleton_fit
 
 
 def compression_error(skeleton: Embedding, exact: Embedding, params: Any) -> float:

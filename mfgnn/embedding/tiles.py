@@ -8,6 +8,9 @@ import jax.numpy as jnp
 
 from mfgnn.model.neuron import count_particles
 
+# With its input, its slope and one intermediate result.
+BYTES_PER_ACTIVATION = 16
+
 
 class TileSizes(NamedTuple):
     tile: int
@@ -22,11 +25,20 @@ class TileSizes(NamedTuple):
     """Nodes of a large graph that are predicted at once."""
     dispatched: int
     """Activations that are queued on the device before the host waits for a result."""
+    skeleton_fit: float
+    """Activations that the device computes while the host fits a skeleton."""
 
 
 _CPU = TileSizes(
-    tile=2**17, stored=2**21, batch_nodes=256, window_graphs=16, part_nodes=2**10, dispatched=2**26
+    tile=2**17,
+    stored=2**21,
+    batch_nodes=256,
+    window_graphs=16,
+    part_nodes=2**10,
+    dispatched=2**26,
+    skeleton_fit=5e8,
 )
+# These assume an accelerator a hundred times as fast as two cores.
 _ACCELERATOR = TileSizes(
     tile=2**26,
     stored=2**27,
@@ -34,6 +46,7 @@ _ACCELERATOR = TileSizes(
     window_graphs=128,
     part_nodes=2**15,
     dispatched=2**36,
+    skeleton_fit=5e10,
 )
 
 
@@ -45,8 +58,12 @@ def tile_sizes() -> TileSizes:
 
 
 def particles_per_tile(size: int, *, minimum: int = 8) -> int:
-    """The power of two that fills a tile when each particle has ``size`` activations."""
-    fitting = max(tile_sizes().tile // max(size, 1), minimum)
+    """The power of two that fills a tile when each particle has ``size`` activations.
+
+    The ``minimum`` gives way where it would take more memory than an accelerator's tile.
+    """
+    size = max(size, 1)
+    fitting = max(tile_sizes().tile // size, min(minimum, _ACCELERATOR.tile // size), 1)
     return 1 << (fitting.bit_length() - 1)
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from mfgnn.arguments import count, random_key
 from mfgnn.errors import InputError
@@ -106,6 +107,7 @@ def expected_holdout(
     key: jax.Array,
     num_test: int | None = None,
     batch_size: int | None = None,
+    mesh: Mesh | None = None,
     progress: bool = True,
 ) -> Estimate:
     """Estimates the expected gap by its definition, from one fit to each of many samples S.
@@ -125,7 +127,8 @@ def expected_holdout(
         key: Draws the samples and the learner's noise.
         num_test: Fresh test graphs for each replicate. By default a generator gives n, and a data
             set is used whole, so that the population risk is exact.
-        batch_size: How many fits to vmap at once. The default suits the device and its memory.
+        batch_size: How many fits each device vmaps at once. The default suits its memory.
+        mesh: Devices that share the fits.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -138,7 +141,9 @@ def expected_holdout(
     num_test = None if num_test is None else count("num_test", num_test)
     replicates = Replicates(problem, learner, source, n, num_replicates, key)
     statistic = _holdout_statistic(replicates, num_test)
-    (terms,), unconverged = replicates.fit([statistic], "held-out", batch_size, progress)
+    (terms,), unconverged = replicates.fit(
+        [statistic], "held-out", batch_size=batch_size, mesh=mesh, progress=progress
+    )
     return Estimate.from_terms(terms, unconverged=unconverged)
 
 
@@ -149,6 +154,7 @@ def k_fold(
     key: jax.Array,
     num_folds: int = 10,
     batch_size: int | None = None,
+    mesh: Mesh | None = None,
     progress: bool = True,
 ) -> Estimate:
     """Estimates the gap by k-fold cross-validation on the problem's own sample.
@@ -166,7 +172,8 @@ def k_fold(
         learner: `Exact`, `Particles`, `Langevin`, `SGD` or your own.
         key: Draws the folds and the learner's noise.
         num_folds: k. With n folds this is leave-one-out.
-        batch_size: How many fits to vmap at once. The default suits the device and its memory.
+        batch_size: How many fits each device vmaps at once. The default suits its memory.
+        mesh: Devices that share the fits.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -203,6 +210,7 @@ def k_fold(
         num_fits=num_folds,
         label="k-fold",
         batch_size=batch_size,
+        mesh=mesh,
         progress=progress,
     )
     left_in = np.array([total_losses[fold].mean() for fold in folds]) - left_out
@@ -232,6 +240,7 @@ def compare(
     num_replicates: int,
     key: jax.Array,
     batch_size: int | None = None,
+    mesh: Mesh | None = None,
     progress: bool = True,
 ) -> Comparison:
     """Computes `expected_holdout`, `replace_one` and `expected_linear_response` together.
@@ -247,7 +256,8 @@ def compare(
         n: The number of graphs in a sample.
         num_replicates: The number of samples. Asking for more keeps the first ones.
         key: Draws the samples and the learner's noise.
-        batch_size: How many fits to vmap at once. The default suits the device and its memory.
+        batch_size: How many fits each device vmaps at once. The default suits its memory.
+        mesh: Devices that share the fits.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -255,7 +265,9 @@ def compare(
     """
     replicates = Replicates(problem, learner, source, n, num_replicates, key)
     statistics = _holdout_statistic(replicates, None), pair_statistic, ResponseStatistic()
-    results, unconverged = replicates.fit(statistics, "fresh samples", batch_size, progress)
+    results, unconverged = replicates.fit(
+        statistics, "fresh samples", batch_size=batch_size, mesh=mesh, progress=progress
+    )
     gaps, pairs, responses = results
     return Comparison(
         Estimate.from_terms(gaps, unconverged=unconverged),

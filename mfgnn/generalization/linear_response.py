@@ -5,12 +5,12 @@ time than compiling it would.
 """
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from mfgnn.arrays import namespace, take
 from mfgnn.embedding.base import expand_outputs, squeeze_outputs
@@ -34,7 +34,7 @@ from mfgnn.learners.base import Fit, Learner
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.covariance import Covariance
-from mfgnn.measure.problem import Problem, host_data
+from mfgnn.measure.problem import Problem
 from mfgnn.model import blocks
 from mfgnn.model.tasks import evaluate_loss
 
@@ -49,9 +49,7 @@ _FIT_PARTICLES, _REPLICATE_PARTICLES = 2**14, 2**12
 _FIT_POINTS = 2**17
 # The outputs of one particle on every graph cost about as much as predicting with this many.
 _OUTPUT_COST = 16
-# A skeleton of relative error ε adds about α·sup Φ²·ε² to the leverages, which is kept below the
-# first number. The others limit ε.
-_SKELETON_LEVERAGE, _SKELETON_TOLERANCES = 1e-3, (1e-4, 3e-3)
+_SKELETON_TOLERANCE = 1e-4
 # Beyond any of these limits, exact leave-one-out can differ by more than about 10%.
 _MIN_GRAPHS, _MAX_LEVERAGE, _MAX_DIVERGENCE, _MAX_TRUNCATION_ERROR = 10, 0.3, 1.0, 0.1
 _ADVICE = "Check it with k_fold or replace_one."
@@ -170,6 +168,7 @@ def expected_linear_response(
     num_replicates: int,
     key: jax.Array,
     batch_size: int | None = None,
+    mesh: Mesh | None = None,
     progress: bool = True,
 ) -> Estimate:
     """Estimates the expected gap by the mean of `linear_response` over fresh samples S.
@@ -188,7 +187,8 @@ def expected_linear_response(
         n: The number of graphs in a sample.
         num_replicates: The number of samples. Asking for more keeps the first ones.
         key: Draws the samples and the learner's noise.
-        batch_size: How many fits to vmap at once. The default suits the device and its memory.
+        batch_size: How many fits each device vmaps at once. The default suits its memory.
+        mesh: Devices that share the fits.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -202,7 +202,9 @@ def expected_linear_response(
     """
     replicates = Replicates(problem, learner, source, n, num_replicates, key)
     statistics = [ResponseStatistic()]
-    (responses,), unconverged = replicates.fit(statistics, "linear response", batch_size, progress)
+    (responses,), unconverged = replicates.fit(
+        statistics, "linear response", batch_size=batch_size, mesh=mesh, progress=progress
+    )
     return mean_response(responses, unconverged)
 
 
@@ -273,20 +275,13 @@ def _moments(problem: Problem, measure: Measure) -> tuple[np.ndarray, Covariance
     if isinstance(measure, ParticleCloud):
         on_host = cloud = jax.tree.map(require_finite, measure)
         work = _OUTPUT_COST * min(cloud.num_particles, _FIT_PARTICLES)
-        stiffness = problem.alpha * _output_limit(problem) ** 2
-        tolerance = np.clip((_SKELETON_LEVERAGE / stiffness) ** 0.5, *_SKELETON_TOLERANCES)
-        embedding = compress(embedding, cloud.params, tolerance, num_evaluations=work)
+        embedding = compress(embedding, cloud.params, _SKELETON_TOLERANCE, num_evaluations=work)
     elif isinstance(measure, SampledMeasure) and problem.num_outputs > 1:
         on_host = thinned(measure, _FIT_PARTICLES)
     elif isinstance(measure, GibbsMeasure):
         on_host = thinned(measure, _FIT_POINTS)
     predictions = require_finite(problem.predict(measure))
     return predictions, _thinned(on_host, _FIT_PARTICLES).covariance(embedding)
-
-
-def _output_limit(problem: Problem) -> float:
-    data = host_data(problem)
-    return math.inf if data is None else problem.model.output_limit(data.example_sizes.max())
 
 
 def _thinned(measure: Measure, size: int) -> Measure:

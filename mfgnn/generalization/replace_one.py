@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from mfgnn.embedding.base import expand_outputs
 from mfgnn.estimate import Estimate
@@ -65,6 +66,7 @@ def replace_one(
     num_replicates: int,
     key: jax.Array,
     batch_size: int | None = None,
+    mesh: Mesh | None = None,
     progress: bool = True,
 ) -> ReplaceOne:
     """Estimates the expected gap from the effect of replacing one training graph.
@@ -86,7 +88,8 @@ def replace_one(
         n: The number of graphs in a sample.
         num_replicates: The number of samples. Asking for more keeps the first ones.
         key: Draws the samples and the learner's noise.
-        batch_size: How many fits to vmap at once. The default suits the device and its memory.
+        batch_size: How many fits each device vmaps at once. The default suits its memory.
+        mesh: Devices that share the fits.
         progress: Whether to show a progress bar.
 
     Returns:
@@ -109,7 +112,9 @@ def replace_one(
         the mean-field regime", ICML 2024.
     """
     replicates = Replicates(problem, learner, source, n, num_replicates, key)
-    (pairs,), unconverged = replicates.fit([pair_statistic], "replace-one", batch_size, progress)
+    (pairs,), unconverged = replicates.fit(
+        [pair_statistic], "replace-one", batch_size=batch_size, mesh=mesh, progress=progress
+    )
     return mean_of_pairs(pairs, unconverged, replicates)
 
 

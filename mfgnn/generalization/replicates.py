@@ -76,12 +76,11 @@ class Replicates:
             self._problem, self._uses_counts = prepared, True
 
     def fit(
-        self, statistics: Sequence[Statistic], label: str, batch_size: int | None, progress: bool
+        self, statistics: Sequence[Statistic], label: str, **options: Any
     ) -> tuple[list[list[Any]], int]:
-        """`refit` on every replicate."""
-        options: dict[str, Any] = {"label": label, "batch_size": batch_size, "progress": progress}
-        num_fits = self._num_replicates
-        return refit(self.batch, statistics, learner=self.learner, num_fits=num_fits, **options)
+        """`refit` on every replicate, with its ``batch_size``, ``mesh`` and ``progress``."""
+        options |= {"learner": self.learner, "num_fits": self._num_replicates, "label": label}
+        return refit(self.batch, statistics, **options)
 
     def batch(self, indices: Sequence[int]) -> Batch:
         """The training sets of these replicates."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -47,6 +48,7 @@ def measure_gap(
     delta: float,
     form: str,
     key: jax.Array,
+    mesh: Mesh | None = None,
     progress: bool,
 ) -> "GapReport":
     """Computes every estimate and every bound, on one split and on fresh samples of its size.
@@ -75,7 +77,7 @@ def measure_gap(
     one_sample = {
         "held-out": dataclasses.replace(gap.holdout(problem, measure, data[test]), **failed),
         "k-fold": gap.k_fold(
-            problem, learner, key=fold_key, num_folds=num_folds, progress=progress
+            problem, learner, key=fold_key, num_folds=num_folds, mesh=mesh, progress=progress
         ),
         "linear response": dataclasses.replace(gap.linear_response(problem, measure), **failed),
     }
@@ -92,6 +94,7 @@ def measure_gap(
         n=n,
         num_replicates=num_replicates,
         key=sample_key,
+        mesh=mesh,
         progress=progress,
     )
     fresh_samples = dict(zip(("held-out", "replace-one", "linear response"), fresh, strict=True))

@@ -1,6 +1,7 @@
 """The estimators with the library's learners, with a user's own parts, and for other back ends."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -87,8 +88,8 @@ def test_the_estimators_lower_for_gpu_and_tpu(problem, learner):
     counts = np.ones((2, 6), np.float32)
     fields, keys = {"counts": counts}, jax.random.split(KEY)
 
-    def export(function, *arguments, **options):
-        exported = jax.export.export(function, platforms=("cuda", "tpu"))(*arguments, **options)
+    def export(function, *arguments):
+        exported = jax.export.export(jax.jit(function), platforms=("cuda", "tpu"))(*arguments)
         assert exported.platforms == ("cuda", "tpu") and "callback" not in exported.mlir_module()
         return jax.tree.unflatten(
             exported.out_tree,
@@ -96,10 +97,11 @@ def test_the_estimators_lower_for_gpu_and_tpu(problem, learner):
         )
 
     def read(function, *more, **options):
-        return export(refits.map_variants, function, problem, fields, fits, *more, **options)
+        mapped = functools.partial(refits.map_variants.__wrapped__, function, **options)
+        return export(mapped, problem, fields, fits, *more)
 
     with jax.enable_x64(learner.float64):
-        fits = export(refits.fit_variants, learner, problem, fields, keys).measure
+        fits = export(refits.fit_variants.__wrapped__, learner, problem, fields, keys).measure
         assert read(mf.gap.risk_of).shape == (2,)
         assert read(mf.gap.losses_of).shape == (2, 6)
         assert read(replace_one.compare_fits, fits, counts, np.zeros((2, 2), int)).term.shape == (

@@ -1,0 +1,185 @@
+"""The programs of an H100, compiled without one: their temporaries and kernels, and no times.
+
+It needs ``pip install "jax[cuda13]"``. The package is told that its back end is a GPU, so that it
+chooses that card's tiles and forms, and what has to run does so on the CPU.
+"""
+
+import contextlib
+import dataclasses
+import importlib.util
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+from hard_case import hard_problem
+from timing import in_new_process
+
+import mfgnn as mf
+from mfgnn.compilation import Program
+from mfgnn.dynamics import steps
+from mfgnn.dynamics.forces import Forces
+from mfgnn.errors import InputError
+from mfgnn.generalization.refits import fit_variants
+from mfgnn.generalization.replicates import Replicates
+
+# As reported in pull request 25919 of openxla/xla.
+CARD = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_block_limit": 65536,
+    "registers_per_core_limit": 65536,
+    "shared_memory_per_block": 49152,
+    "shared_memory_per_block_optin": 232448,
+    "shared_memory_per_core": 233472,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 65535,
+    "block_dim_limit_z": 65535,
+    "device_memory_size": 84_929_347_584,
+    "l2_cache_size": 52_428_800,
+    "memory_bandwidth": 3_352_320_000_000,
+    "cuda_compute_capability": "{major: 9}",
+}
+ALPHA, CHUNK = 100.0, 10
+LAUNCHES = {"fusion", "custom-call", "copy", "sort"}
+
+
+class Call(NamedTuple):
+    """A program, and arguments of which only the shapes matter."""
+
+    program: Program
+    arguments: tuple
+    float64: bool = False
+
+
+def measure(source: str, quick: bool) -> list[dict[str, Any]]:
+    """A row for each program of more than one kernel."""
+    if not importlib.util.find_spec("jax_plugins"):
+        raise InputError('Compiling for an H100 needs pip install "jax[cuda13]".')
+    return in_new_process(compile_all, source, quick)
+
+
+def compile_all(source: str, quick: bool) -> list[dict[str, Any]]:
+    jax.config.update("jax_platforms", "cpu")
+    rows = []
+    with mock.patch.object(jax, "default_backend", lambda: "gpu"):
+        for name, call, num_steps in calls(mf.load(source), 256 if quick else 65_536):
+            compiled = compile_for_h100(call)
+            temporaries = compiled.memory_analysis().temp_size_in_bytes / 1e6
+            kernels = count_kernels(compiled.as_text()) / num_steps
+            if kernels == 1:
+                continue
+            rows.append({"program": name, "temporaries MB": temporaries, "kernels": kernels})
+    return rows
+
+
+def calls(data: mf.GraphDataset, num_particles: int) -> Iterator[tuple[str, Call, int]]:
+    """The name of each program, its call, and the number of steps in that call."""
+    from workloads import gin
+
+    key, problem = jax.random.key(0), mf.Problem(data, mf.GCN(), ALPHA)
+    params = jax.eval_shape(lambda: problem.initial_params(key, num_particles))
+    for form, fused in (("fused", True), ("stored", False)):
+        embedding: Any = problem.embedding
+        embedding = dataclasses.replace(embedding, fused=fused)
+        target = dataclasses.replace(problem.target, embedding=embedding)
+        yield f"force, {form}", Call(Program(mf.Target.force), (target, params)), 1
+        yield f"step, {form}", chunk(target, params), CHUNK
+
+    own = mf.Problem(data, gin(width=32), ALPHA)
+    params = jax.eval_shape(lambda: own.initial_params(key, num_particles // 16))
+    yield "step, GIN of width 32", chunk(own.target, params), CHUNK
+
+    with recorded() as found:
+        stiff = hard_problem(data).replace(alpha=1000.0)
+        mf.solve_gibbs(stiff, method="particles", tolerance=0.1, progress=False)
+    yield from ((f"particle solver, {name}", call, 1) for name, call in found.items())
+    cloud = problem.cloud(problem.initial_params(key, num_particles))
+    with recorded() as found:
+        mf.gap.linear_response(problem, cloud)
+    yield from ((f"linear response, {name}", call, 1) for name, call in found.items())
+
+    learner = mf.Langevin(num_particles=256, num_steps=960, step_size=0.1, skeleton_tolerance=None)
+    batch = Replicates(problem, learner, data, int(0.7 * len(data)), 128, key).batch(range(128))
+    arguments = batch.learner, batch.problem, batch.fields, batch.keys
+    yield "step of 128 replicates", Call(fit_variants, arguments), 960
+
+
+def chunk(target: mf.Target, params: Any) -> Call:
+    """The steps that `simulate` takes in one call."""
+    integrator, numbers = mf.BAOAB(), np.arange(CHUNK)
+    replicas = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), params)
+    state = jax.eval_shape(integrator.init, jax.random.key(0), replicas)
+    keys = steps.step_keys(np.zeros((1, 2), np.uint32), numbers)
+    schedule = steps.Schedule(keys, numbers >= 0, np.ones(CHUNK, np.float32))
+    examples = steps.recorded_examples(len(target.labels))
+    arguments = integrator, Forces(target), state, schedule, np.float32(0.1), examples
+    return Call(steps.advance_replicas, arguments)
+
+
+@contextlib.contextmanager
+def recorded() -> Iterator[dict[str, Call]]:
+    """The last call of each program that the block runs."""
+    found: dict[str, Call] = {}
+    run: Callable[..., Any] = Program.__call__
+
+    def record(program: Any, *arguments: Any) -> Any:
+        methods = [argument for argument in arguments if isinstance(argument, str)]
+        name = methods[0] if methods else f"{program.__module__.split('.')[-1]}.{program.__name__}"
+        found[name] = Call(program, arguments, jax.config.jax_enable_x64)
+        return run(program, *arguments)
+
+    with mock.patch.object(Program, "__call__", record):
+        yield found
+
+
+def compile_for_h100(call: Call) -> Any:
+    from jax.experimental import topologies
+
+    figures = " ".join(f"{name}: {value}" for name, value in CARD.items())
+    description = (
+        f'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" '
+        f"gpu_device_info {{{figures}}} runtime_version {{major: 13}} "
+        "dnn_version_info {major: 9 minor: 7}"
+    )
+    card = topologies.get_topology_desc(
+        platform="cuda", topology="1x1x1", target_config=description
+    )
+    placement = jax.sharding.SingleDeviceSharding(card.devices[0])
+
+    def on_card(leaf: Any) -> Any:
+        if not hasattr(leaf, "shape"):
+            return leaf
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placement)
+
+    with jax.enable_x64(call.float64):
+        lowered = call.program.lower(*jax.tree.map(on_card, call.arguments))
+        # Autotuning would run kernels.
+        return lowered.compile({"xla_gpu_autotune_level": 0})
+
+
+def count_kernels(module: str) -> int:
+    """The launches of one call. A loop of unknown length counts once, and so does each branch."""
+    bodies = dict(re.findall(r"^((?:ENTRY )?%\S+) \([^\n]*\{\n(.*?)^\}", module, re.M | re.S))
+
+    def count(body: str) -> int:
+        total = 0
+        for line in body.splitlines():
+            found = re.search(r"\s([a-z-]+)\((?:%|\)|\d)", line)
+            if (operation := found and found[1]) in LAUNCHES:
+                total += 1
+            elif operation in ("while", "call", "conditional"):
+                called = [name for name in re.findall(r"%[\w.-]+", line) if name in bodies]
+                repeats = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
+                if repeats:
+                    called = re.findall(r"body=(%[\w.-]+)", line)
+                total += int(repeats[1] if repeats else 1) * sum(count(bodies[x]) for x in called)
+        return total
+
+    return count(next(body for name, body in bodies.items() if name.startswith("ENTRY")))

@@ -1,0 +1,162 @@
+"""The time until the predictions are within 0.02 rms on a stiff problem, with compilation.
+
+Each rival gets short trials of its settings, and then with the best of them up to fifty times the
+solver's time. Its estimate at any time is the mean over the last two thirds of its run.
+"""
+
+import functools
+import itertools
+import math
+import statistics
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import sgld
+from timing import in_new_process, timed
+
+import mfgnn as mf
+from mfgnn.dynamics.average import rms
+from mfgnn.embedding.factors import embed_nodes
+
+ALPHA, GOAL, PATIENCE, TRIAL = 10.0, 0.02, 50, 1
+MODEL = mf.GCN(
+    filter="sum",
+    hops=(0, 1),
+    bias=True,
+    readout="sum",
+    input_scale=0.5,
+    output_scale=3.0,
+    intercept=30.0,
+    output_bound=None,
+)
+REFERENCE_TOLERANCE, SEEDS = 3e-3, 3
+SIMULATE_WIDTHS = (16, 64, 256, 1024)
+SGLD_WIDTHS, SGLD_STEPS, SGLD_NODES = (32, 128), (1e-5, 3e-5, 1e-4), (2560, 10240)
+# The steps of the shortest runs. Longer ones take a multiple.
+SIMULATE_LENGTH, SGLD_LENGTH = 100, 768
+
+
+class Course(NamedTuple):
+    """A run: the predictions of clouds at equal intervals, and its seconds."""
+
+    predictions: np.ndarray
+    seconds: float
+
+
+Method = Callable[[int], Course]
+"""Runs for this multiple of its shortest length."""
+
+
+def hard_problem(data: mf.GraphDataset) -> mf.Problem:
+    return mf.Problem(data, MODEL, ALPHA)
+
+
+def measure(source: str, quick: bool) -> list[dict[str, Any]]:
+    """A row for the solver at its default tolerance, and one for each rival."""
+    exact, error = in_new_process(reference, source, quick)
+    rows = []
+    for method in ("particles", "auto")[: 1 if quick else 2]:
+        runs = [in_new_process(solve, source, method, k) for k in range(1 if quick else SEEDS)]
+        found = rms(np.array([run.predictions - exact for run in runs]))
+        seconds = statistics.median(run.seconds for run in runs)
+        row = {"method": "solve_gibbs", "settings": method, "seconds": seconds, "error": found}
+        rows.append(row | {"arrived": found <= GOAL, "error of the reference": error})
+    rows += in_new_process(race, source, exact, rows[0]["seconds"], quick)
+    return [row | {"× time": row["seconds"] / rows[0]["seconds"]} for row in rows]
+
+
+def reference(source: str, quick: bool) -> tuple[np.ndarray, float]:
+    """The mean of two long solves, and its rms error."""
+    options = {} if quick else {"tolerance": REFERENCE_TOLERANCE}
+    first, second = (solve(source, "particles", SEEDS + k, **options).predictions for k in (0, 1))
+    return (first + second) / 2, rms(first - second) / 2
+
+
+def solve(source: str, method: str, seed: int, **options: Any) -> Course:
+    data, key = mf.load(source), jax.random.key(seed)
+    solver = functools.partial(mf.solve_gibbs, method=method, key=key, progress=False, **options)
+    seconds, solution = timed(lambda: solver(hard_problem(data)))
+    return Course(np.asarray(solution.predictions), seconds)
+
+
+def race(source: str, exact: np.ndarray, seconds: float, quick: bool) -> list[dict[str, Any]]:
+    warnings.simplefilter("ignore")
+    problem = hard_problem(mf.load(source))
+    grid = itertools.product(SGLD_WIDTHS, SGLD_STEPS, SGLD_NODES)
+    rivals = {
+        "simulate": {f"h = {h}": _simulate(problem, h) for h in SIMULATE_WIDTHS},
+        "BlackJAX SGLD": {
+            f"h = {h}, step {step:g}, {nodes} nodes a batch": _sgld(problem, h, step, nodes)
+            for h, step, nodes in grid
+        },
+    }
+    rows = []
+    for name, methods in rivals.items():
+        trials = {}
+        for settings, method in list(methods.items())[: 1 if quick else None]:
+            stride = _stride(method, TRIAL * seconds / (100 if quick else 1))
+            course = method(stride)
+            trials[settings] = _errors(course, exact)[-1], stride / course.seconds
+        best = min(trials, key=lambda settings: trials[settings][0])
+        stride = round(trials[best][1] * seconds * (0.1 if quick else PATIENCE))
+        jax.clear_caches()
+        course = methods[best](max(stride, 1))
+        errors = _errors(course, exact)
+        last = int(np.argmax(errors <= GOAL)) if errors.min() <= GOAL else len(errors) - 1
+        needed = course.seconds * (last + 1) / len(errors)
+        row = {"method": name, "settings": best, "seconds": needed, "error": errors[last]}
+        rows.append(row | {"arrived": bool(errors[last] <= GOAL)})
+    return rows
+
+
+def _stride(method: Method, seconds: float) -> int:
+    """The multiple of the shortest run that takes this long once it is compiled."""
+    method(1)
+    return max(round(seconds / method(1).seconds), 1)
+
+
+def _errors(course: Course, exact: np.ndarray) -> np.ndarray:
+    records = course.predictions
+    sums, ends = np.cumsum(np.insert(records, 0, 0, axis=0), 0, float), np.arange(len(records)) + 1
+    errors = [rms((sums[end] - sums[end // 3]) / (end - end // 3) - exact) for end in ends]
+    return np.nan_to_num(errors, nan=math.inf)
+
+
+def _simulate(problem: mf.Problem, width: int) -> Method:
+    def run(stride: int) -> Course:
+        options = {"num_particles": width, "num_steps": SIMULATE_LENGTH * stride, "progress": False}
+        seconds, result = timed(
+            lambda: mf.simulate(problem, key=jax.random.key(0), observe=observe, **options)
+        )
+        return Course(np.asarray(result.history.observed), seconds)
+
+    def observe(cloud: mf.ParticleCloud) -> jax.Array:
+        return cloud.predict(problem.embedding)
+
+    return run
+
+
+def _sgld(problem: mf.Problem, width: int, step_size: float, batch_nodes: int) -> Method:
+    data: Any = problem.data
+    embedded = embed_nodes(MODEL, data)
+    batches = sgld.real(data, batch_nodes, embedded)
+    shape = (SGLD_LENGTH, width, embedded.shape[1] + 1)
+
+    def run(stride: int) -> Course:
+        order = sgld.epochs(batches, shape[0] * stride, 0)
+        course = jax.random.key(0), ALPHA, step_size, stride, shape
+        seconds, clouds = timed(lambda: sgld.chain(_losses, batches, order, *course))
+        return Course(np.array([problem.predict(problem.cloud(x)) for x in clouds]), seconds)
+
+    return run
+
+
+def _losses(params: Any, embedded: Any, owners: Any, sizes: Any, labels: Any) -> jax.Array:
+    nodes = jnp.tanh(embedded @ params[:, :-1].T) @ params[:, -1] / len(params)
+    pooled = jax.ops.segment_sum(nodes, owners, len(labels), indices_are_sorted=True)
+    predictions = MODEL.output_scale * (pooled + MODEL.intercept * params[:, -1].mean())
+    return jax.nn.softplus(-labels * predictions)
