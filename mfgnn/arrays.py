@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 
 Class = TypeVar("Class", bound=type)
 State = TypeVar("State")
@@ -153,6 +155,16 @@ def matmul(left: Any, right: Any) -> Any:
     if left.ndim == 2 and right.ndim <= 2 and len(left) == 1:
         return matmul(left[0], right)[None]
     return jnp.matmul(left, right, precision=matmul_precision())
+
+
+def single_threaded_blas() -> contextlib.AbstractContextManager:
+    """For small products beside compiled code. Idle threads of a BLAS would spin on its cores."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController()
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from mfgnn.cli.options import (
     ProblemOptions,
     TestSetOptions,
     figure_files,
+    import_drawing_modules,
     shown_default,
 )
 from mfgnn.errors import InputError
@@ -101,7 +102,7 @@ class Run(TestSetOptions):
         # The table says whether the run converged.
         with (
             warnings.catch_warnings(action="ignore", category=mf.ConvergenceWarning),
-            self.loading_matplotlib(),
+            self.in_background(import_drawing_modules),
         ):
             run = mf.simulate(problem, key=run_key, mesh=mesh, **self._dynamics())
         if self.distributed:
@@ -111,13 +112,8 @@ class Run(TestSetOptions):
         if jax.process_index() > 0:
             return
         report = evaluate_run(problem, run, split)
-        self.publish(
-            report.tables(),
-            problem,
-            split,
-            report.summary(),
-            lambda: figure_files("report", report.figure()),
-        )
+        with self.in_background(lambda: figure_files("report", report.figure())) as files:
+            self.publish(report.tables(), problem, split, report.summary(), files)
 
     def _split(self, data: "Dataset", key: Any) -> "Split":
         from mfgnn.report.splits import check_sizes

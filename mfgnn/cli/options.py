@@ -230,16 +230,18 @@ class ProblemOptions(DataOptions):
         return results.reserve(self.out.expanduser(), names, overwrite=self.overwrite)
 
     @contextlib.contextmanager
-    def loading_matplotlib(self) -> Iterator[None]:
-        """Imports what a figure needs, which takes a second, while the block waits for XLA."""
+    def in_background(self, task: Callable[[], Any]) -> Iterator[Callable[[], Any]]:
+        """Works on the files of ``--out`` beside the block. It gives a function for the result."""
+        if self.out is None:
+            yield task
+            return
         # By default the block would wait 5 ms for the interpreter after every call of NumPy.
         interval = sys.getswitchinterval()
         sys.setswitchinterval(1e-4)
         with ThreadPoolExecutor(1) as pool:
-            for name in _DRAWING_MODULES if self.out else ():
-                pool.submit(importlib.import_module, name)
+            future = pool.submit(task)
             pool.submit(sys.setswitchinterval, interval)
-            yield
+            yield future.result
 
     def publish(
         self,
@@ -306,6 +308,12 @@ def load_like(
     """New data with the columns of ``like``, read as the flags say unless ``options`` differ."""
     unknown = {"ignore_unknown_node_labels": flags.ignore_unknown_node_labels}
     return mf.load(source, like=like, **flags.reading_arguments() | unknown | options)
+
+
+def import_drawing_modules() -> None:
+    """Imports what a figure needs, which takes a second."""
+    for name in _DRAWING_MODULES:
+        importlib.import_module(name)
 
 
 def figure_files(stem: str, figure: "Figure") -> dict[str, bytes]:

@@ -232,9 +232,9 @@ class BAOAB(Integrator):
         return max(self.friction / stiffness, 2 / self.friction)
 
     def temperature(self, state: KineticState) -> jax.Array:
-        leaves = jax.tree.leaves(state.velocity)
-        squares = sum(jnp.square(leaf).sum(dtype=jnp.float32) for leaf in leaves)
-        return jnp.asarray(squares / optax.tree.size(leaves))
+        # One sum for all leaves, which keeps the axis that a mesh splits.
+        rows = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(state.velocity)]
+        return jnp.square(jnp.concatenate(rows, axis=1)).mean(dtype=jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ import jax
 from jax.sharding import Mesh
 
 from mfgnn.arguments import random_key
-from mfgnn.arrays import is_traced, is_tracing
+from mfgnn.arrays import is_traced, is_tracing, single_threaded_blas
 from mfgnn.dynamics.checkpoints import Checkpoints
 from mfgnn.dynamics.driver import Simulation
 from mfgnn.dynamics.forecast import Forecast
@@ -180,7 +180,8 @@ def _run_to_end(simulation: Simulation, files: Checkpoints | None, bar: Progress
             simulation.begin()
         forecast = Forecast(simulation, bar)
         while not simulation.done:
-            simulation.advance()
+            with single_threaded_blas():
+                simulation.advance()
             forecast.update()
             signal = pending_signal()
             saved = files and (signal or files.is_due or simulation.done) and files.save()

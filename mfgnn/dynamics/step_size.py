@@ -181,14 +181,16 @@ def measure_stiffness(key: jax.Array, target: Target, params: Params) -> jax.Arr
     also see the kinks of a ReLU. The result is never below the prior's own stiffness.
     """
     largest_change = _DIFFERENCE_STEP / target.prior.stiffness**0.5
+    # As one vector, so that the arithmetic is not compiled again for each leaf of a user's neuron.
+    point, unflatten = ravel_pytree(params)
 
     def iterate(carry: tuple, is_first: jax.Array) -> tuple[tuple, tuple]:
         vector, previous, off_diagonal, base_force = carry
-        largest = jnp.stack([jnp.abs(leaf).max() for leaf in jax.tree.leaves(vector)]).max()
-        step = largest_change / jnp.maximum(largest, 1e-30)
-        force = target.force(add_scaled(params, (jnp.where(is_first, 0, step), vector)))
-        product = jax.tree.map(lambda old, new: (old - new) / step, base_force, force)
-        diagonal = optax.tree.sum(optax.tree.mul(vector, product))
+        step = largest_change / jnp.maximum(jnp.abs(vector).max(), 1e-30)
+        moved = add_scaled(point, (jnp.where(is_first, 0, step), vector))
+        force = ravel_pytree(target.force(unflatten(moved)))[0]
+        product = (base_force - force) / step
+        diagonal = jnp.sum(vector * product)
         residual = add_scaled(product, (-diagonal, vector), (-off_diagonal, previous))
         following, norm = _normalise(residual)
         # The first pass only computes the force at ``params``, so that the kernel compiles once.
@@ -196,12 +198,12 @@ def measure_stiffness(key: jax.Array, target: Target, params: Params) -> jax.Arr
         carry = optax.tree.where(is_first, initial, (following, vector, norm, base_force))
         return carry, (diagonal, norm)
 
-    start, norm = _normalise(normal_like(key, params))
+    start, norm = _normalise(ravel_pytree(normal_like(key, params))[0])
     carry = start, start, jnp.zeros_like(norm), start
     is_first = jnp.arange(LANCZOS_ITERATIONS + 1) == 0
     _, (diagonal, off_diagonal) = jax.lax.scan(iterate, carry, is_first)
     # A small cloud has fewer dimensions than there are iterations.
-    rank = min(LANCZOS_ITERATIONS, optax.tree.size(params))
+    rank = min(LANCZOS_ITERATIONS, point.size)
     diagonal, off_diagonal = diagonal[1 : rank + 1], off_diagonal[1:rank]
     matrix = jnp.diag(diagonal) + jnp.diag(off_diagonal, 1) + jnp.diag(off_diagonal, -1)
     return jnp.maximum(jnp.linalg.eigvalsh(matrix.astype(jnp.float32))[-1], target.prior.stiffness)
@@ -225,9 +227,9 @@ def measure_wall_force(target: Target, params: Params) -> jax.Array:
     return jnp.cbrt(jnp.mean(jnp.where(in_layer, abs(force), 0) ** 3))
 
 
-def _normalise(vector: Params) -> tuple[Params, jax.Array]:
-    norm = optax.tree.norm(vector)
-    return jax.tree.map(lambda leaf: leaf / jnp.maximum(norm, 1e-30), vector), norm
+def _normalise(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
+    norm = jnp.linalg.norm(vector)
+    return vector / jnp.maximum(norm, 1e-30), norm
 
 
 def _accurate_step(integrator: Integrator, prior: Prior, wall_force: Any) -> Any:

@@ -166,11 +166,16 @@ class HostMatrix(FeatureMatrix):
     def __init__(self, factors: Factors, hidden: np.ndarray, *, store: bool = True) -> None:
         self.factors, self.hidden = factors, hidden
         self._is_pooled = factors.pooling.shape[0] < len(factors.types)
-        self._stored = self._evaluate(hidden[: _MAX_STORED // self.point_size if store else 0])
+        self._stored = self._evaluate(hidden[: self.capacity(factors) if store else 0])
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.factors.pooling.shape[0], len(self.hidden)
+
+    @staticmethod
+    def capacity(factors: Factors) -> int:
+        """How many points are stored at most."""
+        return _MAX_STORED // min(factors.pooling.shape)
 
     @property
     def point_size(self) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mfgnn.arrays import is_traced, is_tracing, take
+from mfgnn.arrays import is_traced, is_tracing, single_threaded_blas, take
 from mfgnn.compilation import Program
 from mfgnn.embedding.base import Embedding, squeeze_outputs
 from mfgnn.embedding.factors import Factors, feature_tiles, ridge_sum
@@ -82,8 +82,9 @@ class _HostKernel:
     def predict(self, params: Params) -> np.ndarray:
         (hidden, output), factors = self._weights(params), self.factors
         on_types = np.zeros((len(factors.types), output.shape[1]))
-        for tile, values in feature_tiles(factors.model, factors.types, hidden):
-            on_types += values @ output[tile]
+        with single_threaded_blas():
+            for tile, values in feature_tiles(factors.model, factors.types, hidden):
+                on_types += values @ output[tile]
         total = factors.pooling @ on_types + self._constant * output.sum(axis=0, dtype=float)
         return squeeze_outputs(total / len(hidden)).astype(hidden.dtype)
 

@@ -55,6 +55,8 @@ _STAGE_KL, _STAGE_MASS = 1.0, 0.01
 _SKELETON_TOLERANCE, _TYPICAL_EVALUATIONS = 1e-4, 2**19
 # About fifteen seconds on two cores, with an activation counted as 32 multiplications.
 _QUICK_MULTIPLICATIONS = 2**36
+# A point whose features are not stored is evaluated again in every product of Newton's method.
+_UNSTORED_COST = 6
 # In more dimensions, a measure that takes several stages is never resolved quickly.
 _MAX_QUICK_DIMENSION = 32
 # A rule is fitted to tails no heavier than this; see `tail_growth`.
@@ -213,6 +215,8 @@ class AdaptiveSolver:
         """Points in all rules together. Grids get more, since their error falls much faster."""
         num_types, dimension = self.exact_factors.types.shape
         on_sobol = _QUICK_MULTIPLICATIONS / (num_types * (dimension + 32))
+        if on_sobol > (stored := HostMatrix.capacity(self.exact_factors)):
+            on_sobol = stored + (on_sobol - stored) / _UNSTORED_COST
         return min(2 * self.max_points, math.inf if self._builder.uses_grids else on_sobol)
 
     def _check_work(self, num_points: float) -> None:

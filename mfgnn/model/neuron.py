@@ -1,6 +1,7 @@
 """Neurons that users write, and what all models share: the shape and the start of a particle."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -143,7 +144,13 @@ def particle_template(model: Model, num_features: int, num_outputs: int = 1) -> 
     """The shapes and types of one particle's parameters."""
     if isinstance(model, Network):
         return jax.ShapeDtypeStruct((model.dimension(num_features) + num_outputs,), jnp.float32)
-    return jax.eval_shape(lambda: model.init(jax.random.key(0), num_features))
+    return _first_particle.eval_shape(model.init, num_features)
+
+
+# Through ``jit``, so that it is traced once.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _first_particle(init: Callable[[jax.Array, int], Params], num_features: int) -> Params:
+    return init(jax.random.key(0), num_features)
 
 
 def template_for(model: Model, schema: Schema) -> Params:

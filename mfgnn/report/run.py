@@ -1,6 +1,7 @@
 """What ``mfgnn run`` measures and reports: risk, accuracy and the gap of one trained model."""
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from mfgnn.estimate import Estimate
 from mfgnn.generalization import bounds, gap
 from mfgnn.generalization.bounds import Bound
 from mfgnn.graphs.base import Dataset
+from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
 from mfgnn.report.bounds import gap_table, is_vacuous, sampling_notes
 from mfgnn.report.scores import (
@@ -46,10 +48,6 @@ def evaluate_run(problem: Problem, run: Run, split: Split) -> "RunReport":
         replicas = np.asarray(problem.predict(run.averaged, data))
         return [mean_loss(problem, predictions, labels) for predictions in replicas]
 
-    # A cloud keeps its predictions. The device computes them while the host works on the response.
-    for data in (None, test):
-        problem.predict(pooled, data)
-    linear_response = gap.linear_response(problem, pooled)
     return RunReport(
         problem=problem,
         run=run,
@@ -60,7 +58,7 @@ def evaluate_run(problem: Problem, run: Run, split: Split) -> "RunReport":
         train_replica_risks=replica_risks(None, train_labels),
         test_replica_risks=replica_risks(test, test_labels),
         held_out=gap.holdout(problem, pooled, test),
-        linear_response=linear_response,
+        pooled=pooled,
         bound=bounds.functional_derivative(problem, n=len(train_labels)),
     )
 
@@ -79,7 +77,7 @@ class RunReport:
         train_replica_risks: The training risk of each replica's own time average, or None.
         test_replica_risks: The test risk of each, or None.
         held_out: The test risk minus the training risk.
-        linear_response: The linear-response estimate of the gap.
+        pooled: The time average of all replicas, which keeps its predictions.
         bound: The functional derivative bound.
     """
 
@@ -92,8 +90,13 @@ class RunReport:
     train_replica_risks: list[float] | None
     test_replica_risks: list[float] | None
     held_out: Estimate
-    linear_response: Estimate
+    pooled: ParticleCloud
     bound: Bound
+
+    @functools.cached_property
+    def linear_response(self) -> Estimate:
+        """That estimate of the gap. The figure needs none, so it can be drawn meanwhile."""
+        return gap.linear_response(self.problem, self.pooled)
 
     def summary(self) -> dict[str, Any]:
         """The entries of ``summary.json``."""
