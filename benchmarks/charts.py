@@ -40,8 +40,8 @@ def _force(ax: Axes, rows: Rows) -> None:
 
 
 def _accuracy(ax: Axes, rows: Rows) -> None:
-    _bars(ax, {row["method"].replace(", ", ",\n"): row["seconds"] for row in rows})
-    ax.set(xlabel="seconds, without compilation", title="Time to accuracy")
+    _bars(ax, {row["method"].replace(", ", ",\n"): row["with compilation"] for row in rows})
+    ax.set(xlabel="seconds, with compilation", title="Time to accuracy")
 
 
 def _bars(ax: Axes, values: dict[str, float]) -> None:

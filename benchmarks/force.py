@@ -14,8 +14,9 @@ from timing import in_new_process, median_seconds, timed
 import mfgnn as mf
 from mfgnn.compilation import Program
 from mfgnn.dynamics.forces import Forces
+from mfgnn.embedding.batches import Batches
 from mfgnn.embedding.devices import flatten_mesh, replicate
-from mfgnn.embedding.feature_map import FeatureMap
+from mfgnn.embedding.factors import FUSED_DIMENSION
 from mfgnn.embedding.skeleton import compress
 from mfgnn.measure.problem import with_embedding
 
@@ -66,11 +67,10 @@ def compare(
     add("exact", problem, mesh)
     if jax.default_backend() == "cpu":
         add("exact, XLA's tanh", problem.replace(model=_XlaTanh()), mesh)
-    if isinstance(problem.embedding, FeatureMap):
+    if data.num_features <= FUSED_DIMENSION:
         # The form that is not the default of this device.
         fused = jax.default_backend() != "gpu"
-        other = with_embedding(problem, dataclasses.replace(problem.embedding, fused=fused))
-        add("exact, fused" if fused else "exact, stored", other, mesh)
+        add("exact, fused" if fused else "exact, stored", in_form(problem, fused=fused), mesh)
     if (skeleton := compress(problem.embedding, params, 1e-4)) is not problem.embedding:
         add("skeleton", with_embedding(problem, skeleton), None)
     ours = list(methods)
@@ -101,6 +101,18 @@ def compare(
         }
         for name in methods
     ]
+
+
+def in_form(problem: mf.Problem, *, fused: bool) -> mf.Problem:
+    """The problem with the fused or the stored form of its exact kernel."""
+    kernel: Any = problem.embedding
+    if isinstance(kernel, Batches):
+        kernel = dataclasses.replace(
+            kernel, batches=dataclasses.replace(kernel.batches, fused=fused)
+        )
+    else:
+        kernel = dataclasses.replace(kernel, fused=fused)
+    return with_embedding(problem, kernel)
 
 
 def _baseline(name: str, data: mf.GraphDataset, num_particles: int) -> Callable[[Any], Any]:

@@ -5,7 +5,6 @@ chooses that card's tiles and forms, and what has to run does so on the CPU.
 """
 
 import contextlib
-import dataclasses
 import importlib.util
 import re
 from collections.abc import Callable, Iterator
@@ -14,8 +13,10 @@ from unittest import mock
 
 import jax
 import numpy as np
+from force import in_form
 from hard_case import hard_problem
 from timing import in_new_process
+from workloads import gin
 
 import mfgnn as mf
 from mfgnn.compilation import Program
@@ -81,14 +82,10 @@ def compile_all(source: str, quick: bool) -> list[dict[str, Any]]:
 
 def calls(data: mf.GraphDataset, num_particles: int) -> Iterator[tuple[str, Call, int]]:
     """The name of each program, its call, and the number of steps in that call."""
-    from workloads import gin
-
     key, problem = jax.random.key(0), mf.Problem(data, mf.GCN(), ALPHA)
     params = jax.eval_shape(lambda: problem.initial_params(key, num_particles))
     for form, fused in (("fused", True), ("stored", False)):
-        embedding: Any = problem.embedding
-        embedding = dataclasses.replace(embedding, fused=fused)
-        target = dataclasses.replace(problem.target, embedding=embedding)
+        target = in_form(problem, fused=fused).target
         yield f"force, {form}", Call(Program(mf.Target.force), (target, params)), 1
         yield f"step, {form}", chunk(target, params), CHUNK
 

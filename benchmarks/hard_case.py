@@ -149,13 +149,13 @@ def _sgld(problem: mf.Problem, width: int, step_size: float, batch_nodes: int) -
     def run(stride: int) -> Course:
         order = sgld.epochs(batches, shape[0] * stride, 0)
         course = jax.random.key(0), ALPHA, step_size, stride, shape
-        seconds, clouds = timed(lambda: sgld.chain(_losses, batches, order, *course))
+        seconds, clouds = timed(lambda: sgld.chain(losses, batches, order, *course))
         return Course(np.array([problem.predict(problem.cloud(x)) for x in clouds]), seconds)
 
     return run
 
 
-def _losses(params: Any, embedded: Any, owners: Any, sizes: Any, labels: Any) -> jax.Array:
+def losses(params: Any, embedded: Any, owners: Any, sizes: Any, labels: Any) -> jax.Array:
     nodes = jnp.tanh(embedded @ params[:, :-1].T) @ params[:, -1] / len(params)
     pooled = jax.ops.segment_sum(nodes, owners, len(labels), indices_are_sorted=True)
     predictions = MODEL.output_scale * (pooled + MODEL.intercept * params[:, -1].mean())

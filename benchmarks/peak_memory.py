@@ -20,6 +20,7 @@ class Case(NamedTuple):
     steps: int = 40
     replicas: int | None = None
     neuron: bool = False
+    graphs: int = 12
     fits: int | None = None
     """The fits that each device vmaps, for a gap estimator in place of `simulate`."""
 
@@ -29,13 +30,14 @@ CASES = {
     "100,000 particles": Case(100_000, steps=100),
     "2,000,000 particles": Case(2_000_000, steps=20),
     "64 replicas of 8,192": Case(8192, replicas=64),
+    "1,024 particles, 30,000 graphs": Case(1024, graphs=30_000),
     "GIN, 512 particles": Case(512, steps=20, neuron=True),
     "2 vmapped fits of 32,768": Case(32_768, steps=96, fits=2),
 }
 
 
 def measure(source: str, quick: bool) -> list[dict[str, Any]]:
-    """A row for each case and number of CPU devices. The graphs are small, to save time."""
+    """A row for each case and number of CPU devices. The graphs have six nodes, to save time."""
     cases = {"64 particles": Case(64, steps=20)} if quick else CASES
     return [
         {"run": name, **in_new_process(run, case, devices)}
@@ -46,7 +48,7 @@ def measure(source: str, quick: bool) -> list[dict[str, Any]]:
 
 def run(case: Case, devices: int) -> dict[str, Any]:
     mesh, key = mf.use_cpu_cores(devices), jax.random.key(0)
-    data = mf.CorePeriphery(num_nodes=6).sample(key, 12)
+    data = mf.CorePeriphery(num_nodes=6).sample(key, case.graphs)
     problem = mf.Problem(data, gin() if case.neuron else mf.GCN(), 10.0)
     options = {"num_particles": case.particles, "num_steps": case.steps}
     shared = {"key": key, "mesh": mesh, "progress": False}

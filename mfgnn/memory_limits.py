@@ -9,6 +9,8 @@ import psutil
 
 from mfgnn.errors import InputError
 
+# What the compiler and its programs take on the host.
+COMPILER_BYTES = 1.4e8
 _OWN_GROUPS, _ALL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 

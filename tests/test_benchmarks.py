@@ -6,8 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import agreement
 import baselines
 import classifiers
+import h100
+import hard_case
 import jax
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ import sgld
 from scipy.sparse import csr_array
 
 import mfgnn as mf
+from mfgnn.embedding.factors import embed_nodes
 from tests.selection.test_select import chains
 
 COMMAND = [sys.executable, Path(baselines.__file__).with_name("run.py"), "--quick"]
@@ -31,6 +35,7 @@ def test_the_command_writes_its_results_and_all_methods_compute_one_gradient(tmp
     assert {row["method"] for row in rows} == {
         "exact",
         "exact, XLA's tanh",
+        "exact, fused",
         "skeleton",
         "autodiff",
         "jraph",
@@ -42,6 +47,11 @@ def test_the_command_writes_its_results_and_all_methods_compute_one_gradient(tmp
 @pytest.mark.slow
 def test_the_other_sections_run(tmp_path):
     sections = benchmark(tmp_path, "job", "accuracy", "growth", "learning", "nodes")
+    sections = benchmark(tmp_path, "hard", "release", "memory", "agreement")
+    assert sections["agreement"][0]["agrees"] and len(sections["hard"]) == 3
+    assert all(0.5 < row["ratio"] < 2 for row in sections["memory"])
+    same = [row for row in sections["release"] if row["figure"] in ("risk", "accuracy")]
+    assert [row["ratio"] for row in same] == pytest.approx([1] * 3, abs=1e-4)
     assert sections["nodes"][0]["status"] == "converged"
     assert [row["accuracy %"] > 60 for row in sections["learning"][:2]] == [True] * 2
     assert sections["job"][0]["num_steps"] == 20 and sections["growth"][0]["size"] == 100
@@ -73,3 +83,29 @@ def test_logistic_regression_sees_the_counts_of_nodes_and_edges():
     assert (table[:, :2].sum(axis=1) == 6).all() and np.array_equal(table[:, 3], 5 - equal)
     predicted = classifiers.logistic_regression(data, np.arange(60), np.arange(60, 80))
     assert np.array_equal(predicted, data.labels[60:])
+
+
+def test_sgld_has_the_risk_of_the_hard_problem(small):
+    problem = hard_case.hard_problem(small)
+    params = problem.initial_params(jax.random.key(0), 8)
+    batch = sgld.real(small, None, embed_nodes(problem.model, small))
+    losses = hard_case.losses(params, *(array[0] for array in batch.arrays))
+    np.testing.assert_allclose(losses.mean(), problem.risk(problem.cloud(params)), rtol=1e-5)
+
+
+def test_a_device_that_is_off_or_fails_does_not_agree():
+    expected = agreement.Result(np.ones(3), 1e-3)
+    found = [expected._replace(values=np.array([1, 1, x])) for x in (1.0005, 1.002, np.nan)]
+    verdicts = [agreement.compare(each, expected)["agrees"] for each in (*found, "Out of memory")]
+    assert verdicts == [True, False, False, False]
+
+
+def test_kernels_in_a_loop_count_once_for_each_pass():
+    def launches(length):
+        def loop(x):
+            return jax.lax.fori_loop(0, length, lambda _, x: jax.numpy.sin(x), x)
+
+        return h100.count_kernels(jax.jit(loop).lower(np.ones(9999)).compile().as_text())
+
+    # The sine, and the counter.
+    assert launches(17) - launches(7) == 20

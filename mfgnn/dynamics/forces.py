@@ -28,7 +28,6 @@ from mfgnn.model.user_code import is_user_defined
 
 # With minibatches, the examples whose predictions are recorded: two steps' worth, within these.
 _MIN_MONITORED, _MAX_MONITORED = 64, 512
-_TYPICAL_STEPS = 1000
 # A skeleton is fitted again once it has used this share of its tolerance.
 _REFIT_THRESHOLD = 0.6
 # With fewer activations in a step, synchronising the cores of a CPU costs more than it saves.
@@ -90,7 +89,7 @@ class KernelControl:
     ) -> None:
         self._exact, self._total_particles = Forces(problem.target, mesh), total_particles
         self._tolerance = settings.skeleton_tolerance
-        self._num_evaluations = total_particles * (settings.num_steps or _TYPICAL_STEPS)
+        self._num_evaluations = total_particles * settings.expected_steps
         self.errors: list[tuple[int, float]] = []
         if settings.batch_size is not None and settings.batch_size < len(problem.data):
             self._exact, self._tolerance = (

@@ -8,9 +8,11 @@ from jax.sharding import Mesh
 
 from mfgnn.arrays import count_bytes
 from mfgnn.dynamics.settings import SAMPLE_INTERVAL, Settings, Start
+from mfgnn.embedding.skeleton import fit_bytes
 from mfgnn.embedding.tiles import BYTES_PER_ACTIVATION
 from mfgnn.measure.problem import Problem
-from mfgnn.memory_limits import accelerator_limit, require_memory
+from mfgnn.memory_limits import COMPILER_BYTES, accelerator_limit, require_memory
+from mfgnn.model.networks import Network
 from mfgnn.model.neuron import template_for
 
 # The states of the chunks that are queued on a device.
@@ -18,11 +20,9 @@ QUEUED_BYTES = 2**25
 _MIN_AVERAGED_CLOUDS = 4
 # Arrays of the cloud's size at the peak. Every device holds the state before and after a chunk and
 # the midpoint. Force, noise and the vectors of the stiffness check are shared among the devices.
-_WHOLE_COPIES, _SHARED_COPIES = 6, 10
+_WHOLE_COPIES, _SHARED_COPIES = 7, 3
 # The averaged clouds exist as a list, stacked, and as the result.
 _AVERAGED_COPIES = 3
-# What the compiler and the compiled programs take on the host.
-_COMPILER_BYTES = 2.0e8
 
 
 class Memory(NamedTuple):
@@ -46,14 +46,17 @@ def estimate_memory(
     devices, local_devices = (1, 1) if mesh is None else (mesh.size, len(mesh.local_devices))
     cloud = start.total_particles * _particle_bytes(problem)
     stored = min(averaged_capacity(problem, settings, start), settings.limit // SAMPLE_INTERVAL + 1)
-    embedding = problem.embedding
+    embedding, model = problem.embedding, problem.model
     tile = min(embedding.tile, math.ceil(start.total_particles / devices))
     device = (
         cloud * (_WHOLE_COPIES + _SHARED_COPIES / devices)
         + count_bytes(embedding)
         + BYTES_PER_ACTIVATION * tile * embedding.peak_size
     )
-    host = _COMPILER_BYTES + _AVERAGED_COPIES * stored * cloud
+    host = COMPILER_BYTES + _AVERAGED_COPIES * stored * cloud
+    if settings.skeleton_tolerance and not settings.batch_size and isinstance(model, Network):
+        dimension = model.dimension(problem.schema.num_features)
+        host += fit_bytes(embedding, dimension, start.total_particles * settings.expected_steps)
     if accelerator_limit() is None:
         return Memory(host + local_devices * device, 0)
     return Memory(host, device + stored * cloud)

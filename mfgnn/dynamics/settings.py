@@ -24,6 +24,7 @@ SAMPLE_INTERVAL = 10
 MAX_CHECK_INTERVAL = 500
 DEFAULT_PARTICLES = 1024
 MAX_AVERAGED_BYTES = 2**29
+_TYPICAL_STEPS = 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,10 @@ class Settings:
     def limit(self) -> int:
         """The most steps that the run takes."""
         return self.num_steps or self.max_steps
+
+    @property
+    def expected_steps(self) -> int:
+        return self.num_steps or _TYPICAL_STEPS
 
     def alphas(self, first: int, length: int) -> np.ndarray:
         """α for some consecutive steps."""

@@ -37,6 +37,8 @@ _FULL = _Budget((32, 48, 64, 96, 128, 192, 256, 384, 512), 768, 2048)
 _SMALL, _LOOSE = _Budget((32, 48, 64), 128, 256), 1e-3
 # Beside its work on the host, a fit evaluates about this many particles on the exact kernel.
 _FIT_PARTICLES = 5000
+# In more dimensions, a fit mostly gives up before it takes memory.
+_USUAL_DIMENSION, _USUAL_RANK = 4, 384
 _CANDIDATE_POOL = 8192
 _NUM_OUTLIERS = 32
 # Particles are fitted up to this much further out than they are, so that the cloud can move.
@@ -85,6 +87,14 @@ def compress(
 def is_worth_compressing(exact: Embedding, num_evaluations: float) -> bool:
     """Whether evaluating this many particles takes longer than fitting a skeleton."""
     return (num_evaluations - _FIT_PARTICLES) * exact.cost > tile_sizes().skeleton_fit
+
+
+def fit_bytes(exact: Embedding, dimension: int, num_evaluations: float) -> int:
+    """About the memory that `compress` takes on the host, for node embeddings of this dimension."""
+    if dimension > _USUAL_DIMENSION or not is_worth_compressing(exact, num_evaluations):
+        return 0
+    # The projection, one term of it and the pooling matrix, in float64.
+    return 3 * 8 * min(_USUAL_RANK, exact.cost // 2) * (exact.num_examples + _FULL.num_particles)
 
 
 def compression_error(skeleton: Embedding, exact: Embedding, params: Any) -> float:

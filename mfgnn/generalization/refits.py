@@ -22,7 +22,7 @@ from mfgnn.errors import InputError
 from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.learners.base import Fit, Learner, runs_on_host
 from mfgnn.measure.problem import Problem, with_examples
-from mfgnn.memory_limits import accelerator_limit, host_limit, require_memory
+from mfgnn.memory_limits import COMPILER_BYTES, accelerator_limit, host_limit, require_memory
 from mfgnn.progress import Progress
 
 # A CPU gains nothing from a larger batch, and a batch iterates until its slowest fit is done.
@@ -240,7 +240,7 @@ def _fitting_batch_size(
     devices, local_devices = (1, 1) if mesh is None else (mesh.size, len(mesh.local_devices))
     usual = max(_CPU_BATCH // devices, 1) if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH
     size = min(given or usual, math.ceil(num_fits / devices))
-    per_fit = bytes_per_fit(make_batch(size * devices))
+    per_fit = _bytes_per_fit(make_batch(size * devices))
     limit = accelerator_limit()
     if given is None:
         allowed = limit / 4 if limit else min(_HOST_BYTES, host_limit() / 4) / local_devices
@@ -249,13 +249,13 @@ def _fitting_batch_size(
     require_memory(
         "The fits of one batch",
         "Use fewer particles or devices" + (", or a lower batch_size." if size > 1 else "."),
-        host=0 if limit else needed * local_devices,
+        host=COMPILER_BYTES + (0 if limit else needed * local_devices),
         accelerator=needed,
     )
     return size * devices
 
 
-def bytes_per_fit(batch: Batch) -> float:
+def _bytes_per_fit(batch: Batch) -> float:
     """The memory of one vmapped fit, as the compiler reports it."""
     arguments = batch.learner, batch.problem, batch.fields, batch.keys, batch.mesh
     usage: Any = fit_variants.lower(*arguments).compile().memory_analysis()

@@ -17,6 +17,7 @@ from mfgnn.generalization.bounds import (
     pac_bayes,
 )
 from mfgnn.generalization.constants import constants
+from mfgnn.generalization.worst_case import worst_case_for
 from mfgnn.graphs.base import Dataset
 from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem
@@ -127,7 +128,7 @@ def _leave_one_out_within_limit(
     problem: Problem, measure: Measure, key: jax.Array, progress: bool
 ) -> LeaveOneOutBound:
     outputs, size = problem.num_outputs, float(problem.sample_size)
-    directions = max(outputs - 1, 1) if problem.schema.classes else 2 * outputs
+    directions = worst_case.directions.shape[1] if (worst_case := worst_case_for(problem)) else 1
     examined = _MAX_WORK // (directions * outputs * _MAX_POINTS * (len(problem.labels) + _OVERHEAD))
     if examined < min(_MIN_EXAMINED, size):
         known = constants(problem)

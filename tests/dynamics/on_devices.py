@@ -3,6 +3,7 @@
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,7 +13,9 @@ from mfgnn.dynamics import steps
 from mfgnn.dynamics.forces import Forces
 from mfgnn.embedding import matrices
 from mfgnn.embedding.devices import SPLIT, replicate
+from mfgnn.generalization import refits
 from tests import own_parts
+from tests.generalization import ridge
 
 
 def case(name):
@@ -68,6 +71,25 @@ def check_products(mesh):
         assert shapes and not any("," in shape for shape in shapes), shapes
 
 
+def gaps(mesh):
+    """Five replicates and four folds, neither of which fills three devices."""
+    problem, options = ridge.ridge_problem(), {"key": jax.random.key(0), "progress": False}
+    learner = ridge.Ridge(noise=0.01)
+    sizes = {"n": 20, "num_replicates": 5, "mesh": mesh}
+    fresh = mf.gap.compare(problem, learner, problem.data, **sizes, **options)
+    folds = mf.gap.k_fold(problem, learner, num_folds=4, mesh=mesh, **options)
+    return np.concatenate([estimate.terms for estimate in (*fresh, folds)])
+
+
+def check_gaps(mesh):
+    fit, placed = refits.Batch.fit, []
+    with mock.patch.object(refits.Batch, "fit", lambda at: placed.append(fit(at)) or placed[-1]):
+        found = gaps(mesh)
+    shards = jax.tree.leaves(placed[0].measure)[0].addressable_shards
+    assert [len(shard.data) for shard in shards] == [1, 1, 1]
+    np.testing.assert_allclose(found, gaps(None), atol=1e-5)
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[2])
     if sys.argv[1] == "hosts":
@@ -84,6 +106,7 @@ if __name__ == "__main__":
         mesh = mf.use_cpu_cores(3)
         check_exchanges(mesh)
         check_products(mesh)
+        check_gaps(mesh)
         mf.save(folder / "solution", solve(mesh))
         run("replicas", folder, mesh)
         run("minibatches", folder, jax.make_mesh((3, 1), ("rows", "columns")))

@@ -69,7 +69,7 @@ def test_two_processes_agree_with_one(tmp_path):
     assert_agrees(tmp_path / "particles", "particles", 2)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
 @pytest.mark.parametrize("model", [mf.GCN(), own_parts.TWO_LAYERS], ids=["gcn", "own"])
 def test_a_chunk_and_its_check_lower_for_accelerators_without_callbacks(
     small, model, platform, monkeypatch
@@ -92,6 +92,7 @@ def test_a_chunk_and_its_check_lower_for_accelerators_without_callbacks(
         keys = np.zeros((1, 3, 2), np.uint32)
         return steps.inspect_replicas.__wrapped__(whole, keys, state.params, 1.0)
 
-    text = jax.export.export(jax.jit(program), platforms=[platform])().mlir_module()
+    name = platform.replace("gpu", "cuda")
+    text = jax.export.export(jax.jit(program), platforms=[name])().mlir_module()
     assert "stablehlo.while" in text and "HIGHEST" in text
     assert not re.search(r"custom_call @\w*callback|stablehlo\.(send|recv)", text)

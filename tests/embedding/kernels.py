@@ -1,7 +1,9 @@
 """Each kernel by name, whichever `embed` would choose."""
 
+import dataclasses
+
 from mfgnn.embedding.batches import jraph_batches, node_batches, pack
-from mfgnn.embedding.embed import embed
+from mfgnn.embedding.embed import embed, from_factors, host_factors
 from mfgnn.embedding.factors import embed_nodes
 
 
@@ -18,5 +20,9 @@ def in_windows(model, data):
     return embed(model, data, minibatches=True)
 
 
+def fused(model, data):
+    return dataclasses.replace(from_factors(host_factors(model, data)), fused=True)
+
+
 NETWORK_KERNELS = {"default": embed, "batches": in_batches, "windows": in_windows}
-KERNELS = {**NETWORK_KERNELS, "jraph": as_neuron}
+KERNELS = {**NETWORK_KERNELS, "fused": fused, "jraph": as_neuron}

@@ -9,13 +9,17 @@ import numpy as np
 import pytest
 
 import mfgnn as mf
+from mfgnn.compilation import temporary_bytes
 from mfgnn.embedding.batches import Batches
 from mfgnn.embedding.embed import count_types, embed, embed_stacked
 from mfgnn.embedding.feature_map import FeatureMap
+from mfgnn.embedding.one_off import one_off
+from mfgnn.embedding.padding import padded
 from mfgnn.embedding.skeleton import compress, compression_error
-from mfgnn.embedding.tiles import tile_sizes
+from mfgnn.embedding.tiles import BYTES_PER_ACTIVATION, tile_sizes
 from mfgnn.measure.problem import with_embedding
 from tests import dense_network, own_parts
+from tests.compilations import compilations
 from tests.embedding.kernels import KERNELS, NETWORK_KERNELS, as_neuron, in_batches, in_windows
 
 SCALED = {"bias": True, "intercept": -3.0, "input_scale": 0.3, "output_scale": 2.0}
@@ -147,6 +151,58 @@ def test_the_factors_multiply_to_the_outputs(small, kernel):
     pooled = factors.pooling @ np.tanh(factors.types @ params[:, :6].T)
     assert_close(pooled * params[:, 6], dense_network.outputs(model, small, params)[:, 0])
     assert embed(own_parts.LINEAR, small).factors() is None
+
+
+@pytest.mark.parametrize("kernel", [embed, in_batches])
+@pytest.mark.parametrize("num_outputs", [1, 3])
+def test_the_kernel_on_the_host_matches_the_dense_network(small, kernel, num_outputs):
+    model, generator = mf.GCN(**SCALED), np.random.default_rng(0)
+    params = generator.normal(size=(900, 4 + num_outputs)).astype(np.float32)
+    cotangent = generator.normal(size=(12, num_outputs))
+    on_host, outputs = (
+        one_off(kernel(model, small), params),
+        dense_network.outputs(model, small, params),
+    )
+    with compilations() as seen:
+        found = (
+            on_host.outputs(params),
+            on_host.predict(params),
+            on_host.potential(params, cotangent),
+        )
+    assert not seen
+    assert_close(found[0], outputs)
+    assert_close(found[1], outputs.mean(axis=2).squeeze())
+    assert_close(found[2], np.einsum("ic,icp->p", cotangent, outputs))
+
+
+@pytest.mark.parametrize("kernel", [embed, in_batches, as_neuron])
+def test_padding_a_kernel_changes_no_gradient(small, kernel):
+    model, generator = mf.GCN(**SCALED), np.random.default_rng(0)
+    params, labels = generator.normal(size=(9, 5)).astype("f"), generator.normal(size=(16, 1))
+    labels[12:] = 0
+
+    @jax.jit
+    def gradient(embedding):
+        rows = labels[: embedding.num_examples]
+        return embedding.gradient(params, np.ones(9) / 9, lambda f, y: y * jnp.cos(f), rows)
+
+    larger = padded(exact := kernel(model, small), examples=True)
+    assert larger.num_examples == 16
+    assert_close(gradient(larger), gradient(exact))
+
+
+def test_the_tiles_of_a_wide_neuron_hold_the_memory_that_a_tile_may(small, monkeypatch):
+    def apply(params, graphs):
+        return mf.pool(jnp.sin(jnp.tanh(graphs.nodes @ params)).sum(axis=1), graphs)
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    wide = mf.Neuron(apply, lambda key, _: jax.random.normal(key, (3, 128)))
+    embedding, params = embed(wide, small), jax.ShapeDtypeStruct((32768, 3, 128), np.float32)
+    # By its nodes and edges alone, all these particles would be one tile.
+    assert 32768 * embedding.cost < tile_sizes().tile
+    used = temporary_bytes(type(embedding).pullback, embedding, params, np.ones((12, 1), "f"))
+    allowed = BYTES_PER_ACTIVATION * tile_sizes().tile
+    assert allowed / 4 < used < 1.5 * allowed
 
 
 @pytest.mark.parametrize("kernel", [embed, in_windows])

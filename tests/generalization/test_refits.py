@@ -1,13 +1,13 @@
 """The estimators that retrain, against a learner with a closed form."""
 
-import contextlib
-
 import jax
 import numpy as np
 import pytest
 
 import mfgnn as mf
+from mfgnn import memory_limits
 from mfgnn.generalization import refits, replicates
+from tests.compilations import compilations
 from tests.generalization import ridge
 from tests.generalization.ridge import Ridge, agree
 
@@ -123,21 +123,6 @@ def test_fits_that_do_not_converge_are_counted_once(problem):
     assert mf.gap.k_fold(problem, learner, key=KEY, num_folds=5, progress=False).unconverged == 5
 
 
-@contextlib.contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, *_, **__):
-        if event.endswith("backend_compile_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-
-
 @pytest.mark.parametrize("source", [None, ridge.Generator()])
 def test_compilations_do_not_grow_with_the_replicates(problem, source):
     learner = Ridge(noise=0.01 if source else 0.02)
@@ -156,6 +141,12 @@ def test_batches_shrink_to_fit_memory(problem, many, monkeypatch):
     if jax.default_backend() == "cpu":
         assert sizes == [1] * 5
     assert gap.terms == pytest.approx(many.holdout.terms[:5], abs=1e-6)
+
+
+def test_fits_that_exceed_the_memory_are_refused(problem, monkeypatch):
+    monkeypatch.setattr(memory_limits, "host_limit", lambda: memory_limits.COMPILER_BYTES + 100)
+    with pytest.raises(ValueError, match=r"fits of one batch need about .* lower batch_size"):
+        call(mf.gap.expected_holdout, problem, batch_size=4)
 
 
 class Short:
