@@ -30,7 +30,7 @@ SPACING, BURN_IN = 0.24, 3.0
 class Search(NamedTuple):
     goal: float = 2e-3
     seeds: int = 4
-    pooled: int = 2**18
+    pooled: int = 2**17
     """The longest SGLD run keeps this many particles."""
     widths: tuple[int, ...] = (32, 128, 512)
     step_sizes: tuple[float, ...] = (0.005, 0.01, 0.02)

@@ -59,8 +59,8 @@ def measure(source: str, quick: bool) -> list[dict[str, Any]]:
     """A row for the solver at its default tolerance, and one for each rival."""
     exact, error = in_new_process(reference, source, quick)
     rows = []
-    for method in ("particles", "auto")[: 1 if quick else 2]:
-        runs = [in_new_process(solve, source, method, k) for k in range(1 if quick else SEEDS)]
+    for method, seeds in ({"particles": 1} if quick else {"particles": SEEDS, "auto": 1}).items():
+        runs = [in_new_process(solve, source, method, seed) for seed in range(seeds)]
         found = rms(np.array([run.predictions - exact for run in runs]))
         seconds = statistics.median(run.seconds for run in runs)
         row = {"method": "solve_gibbs", "settings": method, "seconds": seconds, "error": found}

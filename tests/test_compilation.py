@@ -40,7 +40,8 @@ def test_the_first_run_of_each_method_compiles_a_few_programs_and_another_alpha_
 
 
 def test_folds_filters_and_readouts_share_their_programs():
-    data = mf.CorePeriphery(num_nodes=6).sample(KEY, 23)
+    # The folds have 114 or 120 nodes, which are padded alike.
+    data = mf.CorePeriphery(num_nodes=6).sample(KEY, 24)
     models = mf.GCN(), mf.GCN(readout="sum"), mf.GCN(filter="sum", output_scale=0.5)
     problems = [
         (mf.Problem(train, model, alpha), test)
@@ -48,12 +49,13 @@ def test_folds_filters_and_readouts_share_their_programs():
         for model, alpha in zip(models, (1.0, 10.0, 3.0), strict=True)
     ]
     assert len({problem.embedding.cost for problem, _ in problems}) > 1
-    counts = []
-    for problem, test in problems:
-        with compilations() as seen:
+    with compilations() as seen:
+        for problem, test in problems:
             problem.accuracy(simulate(problem).averaged, test)
-        counts.append(len(seen))
-    assert counts[0] > 0 and not any(counts[1:])
+    # The loss is compiled for each power of two that its arguments have.
+    programs = [name for name in seen if "loss" not in name]
+    assert "jit(advance_replicas)" in programs and len(programs) == len(set(programs))
+    assert len(seen) <= 8
 
 
 def test_queueing_chunks_changes_no_run(small, monkeypatch):

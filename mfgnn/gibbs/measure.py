@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,18 @@ FORMAT_VERSION = 3
 _STORED_NAMES = ("types", "coefficients", "offset", "latent", "log_weights", "field")
 
 
+class _Arrays(NamedTuple):
+    """The fields of `Marginal` that the others follow from."""
+
+    types: Any
+    coefficients: Any
+    offset: Any
+    latent: Any
+    log_weights: Any
+    natural_params: Any
+    groups: Any
+
+
 @pytree
 class GibbsMeasure(Measure):
     """A Gibbs measure, from `solve_gibbs`, `Exact` or `Particles`.
@@ -55,8 +67,8 @@ class GibbsMeasure(Measure):
         converged: Whether its ``status`` is ``"converged"``.
     """
 
-    _arrays: tuple[Any, ...]
-    """The fields of `Marginal` from ``types`` to ``groups``."""
+    _arrays: Any
+    """`_Arrays`, or those of a subclass. All have ``log_weights`` and ``groups``."""
     model: Network = static()
     prior: Gaussian | Uniform = static()
     schema: Schema | None = static()
@@ -65,7 +77,7 @@ class GibbsMeasure(Measure):
 
     def __init__(
         self,
-        _arrays: tuple[Any, ...],
+        _arrays: Any,
         model: Network,
         prior: Gaussian | Uniform,
         schema: Schema | None,
@@ -230,11 +242,11 @@ class GibbsMeasure(Measure):
             The measure, on the host.
         """
         status = restored_status(settings)
-        leaves: tuple[Any, ...] = tuple(
+        stored = (
             arrays.get(name, np.zeros(())) if name == "offset" else arrays[name]
             for name in _STORED_NAMES
         )
-        leaves += (arrays.get("groups"),)
+        leaves = _Arrays._make((*stored, arrays.get("groups")))
         return cls(leaves, model, ExponentialFamily.of(model, prior).prior, schema, status)
 
     def __repr__(self) -> str:
@@ -246,11 +258,12 @@ class GibbsMeasure(Measure):
 
     @property
     def _log_weights(self) -> Any:
-        return self._arrays[-3]
+        return self._arrays.log_weights
 
     def _on_points(self, chosen: np.ndarray, log_weights: np.ndarray) -> Self:
-        *shared, latent, _, natural_params, groups = self._arrays
-        arrays = *shared, latent[chosen], log_weights, *take((natural_params, groups), chosen)
+        names = "latent", "natural_params", "groups"
+        kept = take({name: getattr(self._arrays, name) for name in names}, chosen)
+        arrays = self._arrays._replace(log_weights=log_weights, **kept)
         return dataclasses.replace(self, _arrays=arrays)
 
     def _in_jax(self, argument: Any) -> bool:
@@ -298,7 +311,7 @@ def restored_status(settings: Mapping[str, Any]) -> int:
 
 def marginal_of(measure: GibbsMeasure) -> Marginal:
     """The law of the hidden weight, which is the form that the solver works with."""
-    *_, log_weights, natural_params, _ = measure._arrays
+    log_weights, natural_params = measure._arrays.log_weights, measure._arrays.natural_params
     if log_weights.ndim > 1:
         raise InputError("These are many measures from vmap: use them inside vmap as well.")
     family = ExponentialFamily(measure.model, measure.prior, math.prod(natural_params.shape[1:]))
@@ -309,7 +322,7 @@ def marginal_of(measure: GibbsMeasure) -> Marginal:
 def from_marginal(marginal: Marginal, schema: Schema | None, status: Any) -> GibbsMeasure:
     """The inverse of `marginal_of`. The code of the `Status` may be traced."""
     family, *arrays, _ = marginal
-    return GibbsMeasure(tuple(arrays), family.model, family.prior, schema, status)
+    return GibbsMeasure(_Arrays(*arrays), family.model, family.prior, schema, status)
 
 
 def padded(measure: GibbsMeasure, size: int) -> GibbsMeasure:

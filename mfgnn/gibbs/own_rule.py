@@ -56,7 +56,7 @@ class OwnRule(NamedTuple):
             reweighter.deviations(solved).predictions,
             masses.covariance(features),
             abs(state.predictions - given),
-            measure._arrays[-1] is not None,
+            measure._arrays.groups is not None,
         )
 
 

@@ -142,9 +142,8 @@ class SampledMeasure(GibbsMeasure):
         size = stored[-1].size // (schema.num_outputs if schema else 1)
         embedding = decode_embedding(model, part("examples", arrays), size)
         basis = arrays.get("basis")
-        measure = cls(
-            (*stored, embedding, basis, arrays.get("groups")), model, prior, schema, status
-        )
+        support = Support._make((*stored, embedding, basis, arrays.get("groups")))
+        measure = cls(support, model, prior, schema, status)
         dimension = (stored[0] if basis is None else basis).shape[1]
         if dimension != measure._density.dimension:
             raise InputError(
@@ -154,14 +153,14 @@ class SampledMeasure(GibbsMeasure):
         return measure
 
     def __repr__(self) -> str:
-        size = self._arrays[1].shape[-1]
+        size = self._arrays.log_weights.shape[-1]
         return f"GibbsMeasure({type(self.model).__name__}, {size:,} weighted particles)"
 
     @property
     def _support(self) -> Support:
-        if self._arrays[1].ndim > 1:
+        if self._arrays.log_weights.ndim > 1:
             raise InputError("These are many measures from vmap: use them inside vmap as well.")
-        return Support(*self._arrays)
+        return self._arrays
 
     @property
     def _schema(self) -> Schema:
@@ -190,7 +189,10 @@ class SampledMeasure(GibbsMeasure):
         return _natural_params(self._density, support.embedding, support.dual_variables, points)
 
     def _merged(self, other: GibbsMeasure) -> tuple[PointMasses, PointMasses, Any]:
-        density, numpy = self._density, namespace(self._arrays[1], other._arrays[1])
+        density, numpy = (
+            self._density,
+            namespace(self._arrays.log_weights, other._arrays.log_weights),
+        )
         points, (log_weights, natural) = self._support.whole_points(), self._support[1:3]
         if isinstance(other, SampledMeasure):
             their_points = other._support.whole_points()

@@ -22,10 +22,10 @@ from mfgnn.graphs.base import Dataset
 from mfgnn.measure.problem import Problem, as_chosen, labelled_part, resample
 from mfgnn.model.losses import Loss
 from mfgnn.model.networks import GCN, NETWORKS, Network
-from mfgnn.model.priors import Gaussian, Prior, Uniform
-from mfgnn.model.tasks import loss_name
+from mfgnn.model.priors import Gaussian, Prior
 from mfgnn.progress import Progress
 from mfgnn.report.tables import Table
+from mfgnn.selection.candidates import Candidate, candidate_table, command_flags
 from mfgnn.selection.screening import Screened, Screening, rounded
 from mfgnn.status import ConvergenceWarning, Status
 
@@ -45,19 +45,6 @@ _LIMITED = (
     "The risk still falls at the largest α·γ² that the solver can resolve. For a closer fit, raise "
     "tolerance (--tolerance) or max_points (--max-points)."
 )
-
-
-class Candidate(NamedTuple):
-    """One model that was compared. Its figures are leave-one-out estimates."""
-
-    model: Network
-    alpha: float
-    risk: float
-    accuracy: float | None
-    num_parameters: float
-    method: str
-    """The status of a full solve, or ``trial only``; or else ``lazy limit`` or ``least squares``,
-    where α stands for α·γ²."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -87,7 +74,7 @@ class Selection:
     @property
     def flags(self) -> str | None:
         """The flags that give this problem to any command, or None if it has parts of your own."""
-        return _flags(self.problem)
+        return command_flags(self.problem)
 
     def __repr__(self) -> str:
         return f"Selection({self.problem.model}, alpha={self.problem.alpha:g})"
@@ -172,7 +159,7 @@ def select_model(
     generator = numpy_generator(random_key(key))
 
     # The posterior depends on α/n, which a sample of the graphs keeps.
-    sample = base.data[np.sort(generator.permutation(len(data))[:_MAX_SCREENED])]
+    sample = _screened_sample(base.data, generator)
     ratio = len(data) / len(sample)
     stiffness = alpha * scale**2 / ratio if alpha and scale else None
     seed = int(generator.integers(2**32))
@@ -226,7 +213,7 @@ def select_model(
         problem=problem,
         solution=solution,
         response=response,
-        table=_table(problem, candidates, notes),
+        table=candidate_table(problem, candidates, notes),
         _candidates=candidates,
         _screened=tuple(screened),
     )
@@ -250,6 +237,10 @@ def _template(network: Any, fixed: dict[str, Any]) -> Network:
     return kind(**defaults | fixed)
 
 
+def _screened_sample(data: Dataset, generator: np.random.Generator) -> Dataset:
+    return data[np.sort(generator.permutation(len(data))[:_MAX_SCREENED])]
+
+
 def _validation_sample(
     base: Problem, valid: Any, generator: np.random.Generator
 ) -> tuple[Dataset, np.ndarray]:
@@ -257,7 +248,7 @@ def _validation_sample(
         raise InputError(f"valid must be a GraphDataset or a NodeDataset, not {valid!r}.")
     valid = labelled_part(valid)
     if len(valid) > _MAX_SCREENED:
-        valid = valid[np.sort(generator.permutation(len(valid))[:_MAX_SCREENED])]
+        valid = _screened_sample(valid, generator)
     return valid, base.labels_of(valid)
 
 
@@ -339,75 +330,3 @@ def _lazy_candidate(base: Problem, sample: Dataset, each: Screened, ratio: float
 def candidates_of(selection: Selection) -> tuple[tuple[Candidate, ...], tuple[Screened, ...]]:
     """The rows of the table, and the paths behind those of the lazy limit."""
     return selection._candidates, selection._screened
-
-
-def _table(problem: Problem, candidates: tuple[Candidate, ...], remarks: list[str | None]) -> Table:
-    is_standardised = any(each.model.feature_scaling for each in candidates)
-    header = ["filter", "hops", "readout", "degrees", "scale", *["z-scores"] * is_standardised]
-    header += ["α·γ²", "γ", "parameters", "risk"]
-    has_classes = problem.schema.classes is not None
-    rows = [
-        [
-            str(model.filter),
-            " ".join(map(str, model.hops)),
-            model.readout,
-            model.degree_bins,
-            model.input_scale,
-            *["yes" if model.feature_scaling else "no"] * is_standardised,
-            rounded(alpha * model.output_scale**2),
-            "∞" if method in ("lazy limit", "least squares") else model.output_scale,
-            round(num_parameters),
-            risk,
-            *[f"{accuracy or 0:.1%}"] * has_classes,
-            method,
-        ]
-        for model, alpha, risk, accuracy, num_parameters, method in candidates
-    ]
-    notes = [
-        "The first row was chosen: the least risk among the models that were solved in full.",
-        f"risk{' and accuracy' * has_classes}: leave-one-out estimates on the training set.",
-        "degrees: one-hot columns for the degree. scale: the input scale."
-        + " z-scores: whether the attributes are standardised." * is_standardised,
-        "α·γ²: how closely the data are fitted. γ: the output scale; the smaller, the further the "
-        "neurons move. parameters: their effective number.",
-        *filter(None, remarks),
-    ]
-    if problem.num_outputs > 1:
-        notes.append(
-            "least squares: a quick substitute for the lazy limit that only ranks the candidates."
-        )
-    if flags := _flags(problem):
-        notes.append(f"To repeat this model in any command: {flags}")
-    return Table("Candidate models", [*header, *["accuracy"] * has_classes, "solve"], rows, notes)
-
-
-def _flags(problem: Problem) -> str | None:
-    model: Any = problem.model
-    prior: Any = problem.prior
-    kind = next((name for name, each in NETWORKS.items() if type(model) is each), None)
-    scale: Any = prior.high if type(prior) is Uniform else getattr(prior, "std", None)
-    names = kind, model.filter, model.activation, loss_name(problem.loss)
-    if not all(isinstance(name, str) for name in names) or np.ndim(scale):
-        return None
-    if model.feature_scaling and model != model.standardised(problem.data):
-        return None
-    always = {
-        "filter": model.filter,
-        "hops": " ".join(map(str, model.hops)),
-        **({"bias": ""} if model.bias else {}),
-        **({"standardise": ""} if model.feature_scaling else {}),
-        **{x: getattr(model, x) for x in ("readout", "intercept", "input_scale", "output_scale")},
-        "output_bound": model.output_bound or "none",
-        "alpha": problem.alpha,
-    }
-    unless_default = {
-        "model": (kind, "gcn"),
-        "degree_bins": (model.degree_bins, 0),
-        "activation": (model.activation, "tanh"),
-        "loss": (names[-1], "softmax" if len(problem.schema.classes or ()) > 2 else "logistic"),
-        "prior": (type(prior).__name__.lower(), "gaussian"),
-        "prior_scale": (scale, 1),
-    }
-    always |= {name: value for name, (value, usual) in unless_default.items() if value != usual}
-    texts = {k: f"{v:.12g}" if isinstance(v, float) else v for k, v in always.items()}
-    return " ".join(f"--{name.replace('_', '-')} {text}".strip() for name, text in texts.items())

@@ -118,7 +118,7 @@ def test_fitting_needs_labels(fitted, tmp_path):
 def test_folds_predict_every_graph_once_with_a_real_target(tmp_path):
     data, counts = chains(0, 60)
     source, out = write_tu(tmp_path / "chains", data, counts), tmp_path / "out"
-    done = command("fit", source, FIXED, "--regression --folds 3 --no-bounds --quiet --out", out)
+    done = command("fit", source, FIXED, "--regression --folds 3 --quiet --out", out)
     assert done.returncode == 0, done.stderr
     summary, table = (
         json.loads((out / "summary.json").read_text()),
@@ -128,4 +128,5 @@ def test_folds_predict_every_graph_once_with_a_real_target(tmp_path):
     assert [int(row["label"]) for row in table] == counts.tolist()
     assert summary["test_rmse"] == pytest.approx(np.sqrt(np.mean(np.square(errors))))
     assert summary["test_rmse"] < 0.1 and summary["test_accuracy"] is None
+    assert "leave-one-out" in summary["bounds"]
     assert sorted(row["fold"] for row in table) == ["1"] * 20 + ["2"] * 20 + ["3"] * 20
