@@ -29,7 +29,8 @@ def fold_in(key_data: Any, numbers: Any) -> Any:
     Folding in 0, 1, … gives the keys of ``jax.random.split``.
     """
     numpy = namespace(key_data, numbers)
-    words = _threefry(key_data[..., 0], key_data[..., 1], numpy.asarray(numbers).astype("uint32"))
+    threefry = _threefry if numpy is np else _traced_threefry
+    words = threefry(key_data[..., 0], key_data[..., 1], numpy.asarray(numbers).astype("uint32"))
     return numpy.stack(words, axis=-1)
 
 
@@ -107,3 +108,7 @@ def _threefry(first_key: Any, second_key: Any, counters: Any) -> tuple[Any, Any]
             right = (right << rotation | right >> 32 - rotation) ^ left
         left, right = left + keys[group % 3], right + keys[(group + 1) % 3] + group
     return left, right
+
+
+# Its hundred operations are then traced once for each shape.
+_traced_threefry = jax.jit(_threefry)

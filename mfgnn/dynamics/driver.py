@@ -215,14 +215,16 @@ class Simulation:
         """The slowest autocorrelation of the particles after the burn-in, or NaN if too early."""
         return _autocorrelation(self._lagged_outputs())
 
-    def _lagged_outputs(self) -> tuple[jax.Array, int] | None:
-        """The arguments of `slowest_autocorrelation`, which the device may still be computing."""
+    def _lagged_outputs(self) -> tuple[jax.Array, int, int] | None:
+        """Outputs that the device may still be computing, and their real columns and pairs."""
         too_early = self.step < min(_FIRST_AUTOCORRELATION, self.settings.limit)
         if too_early or len(self.average.clouds.values) < 2:
             return None
         particles, num_pairs = self.average.lagged_particles()
         examples = trapping.sampled_examples(len(self.kernel.monitored))
-        return steps.monitored_outputs(self.kernel.forces, particles, examples), num_pairs
+        forces, columns = self.kernel.forces, len(examples) * self.problem.num_outputs
+        padded = np.resize(examples, len(trapping.sampled_examples(forces.num_monitored)))
+        return steps.monitored_outputs(forces, particles, padded), columns, num_pairs
 
     def evaluate(self, params: Params) -> tuple[np.ndarray, np.ndarray]:
         """The risk and the sampled predictions of other clouds of the same shape."""
@@ -354,7 +356,10 @@ class Simulation:
         return kind(self.problem.model, jax.device_put(params), schema=self.problem.schema)
 
 
-def _autocorrelation(lagged: tuple[jax.Array, int] | None) -> float:
-    if lagged is None or not np.isfinite(outputs := np.asarray(lagged[0], np.float64)).all():
+def _autocorrelation(lagged: tuple[jax.Array, int, int] | None) -> float:
+    if lagged is None:
         return math.nan
-    return float(trapping.slowest_autocorrelation(outputs, lagged[1]))
+    padded, columns, num_pairs = lagged
+    if not np.isfinite(outputs := np.asarray(padded, np.float64)[:, :columns]).all():
+        return math.nan
+    return float(trapping.slowest_autocorrelation(outputs, num_pairs))

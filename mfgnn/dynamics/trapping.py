@@ -66,7 +66,7 @@ def sampled_examples(num_examples: int) -> np.ndarray:
 
 
 def sampled_outputs(embedding: Embedding, params: Params, examples: Any) -> jax.Array:
-    """Φ on these distinct examples, with one row for each particle."""
+    """Φ on these examples, with one row for each particle."""
     some = embedding.select(jnp.asarray(examples))
 
     def rows(tile: Params) -> jax.Array:

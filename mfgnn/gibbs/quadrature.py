@@ -53,7 +53,7 @@ _MAX_STAGES, _MAX_ROUNDS, _MAX_DIVERGENT_ROUNDS = 60, 16, 3
 _STAGE_KL, _STAGE_MASS = 1.0, 0.01
 # The skeleton's tolerance, and the work of a solve counted as particles on a float32 kernel.
 _SKELETON_TOLERANCE, _TYPICAL_EVALUATIONS = 1e-4, 2**19
-# About fifteen seconds on two cores, with an activation counted as 32 multiplications.
+# Under a minute on two cores, with an activation counted as 32 multiplications.
 _QUICK_MULTIPLICATIONS = 2**36
 # A point whose features are not stored is evaluated again in every product of Newton's method.
 _UNSTORED_COST = 6
