@@ -7,6 +7,7 @@ chooses that card's tiles and forms, and what has to run does so on the CPU.
 import contextlib
 import importlib.util
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -94,8 +95,10 @@ def calls(data: mf.GraphDataset, num_particles: int) -> Iterator[tuple[str, Call
     yield "step, GIN of width 32", chunk(own.target, params), CHUNK
 
     with recorded() as found:
-        stiff = hard_problem(data).replace(alpha=1000.0)
-        mf.solve_gibbs(stiff, method="particles", tolerance=0.1, progress=False)
+        # Stiff enough for the particles to be moved. It need not converge.
+        limits = {"max_points": 4096, "max_moves": 1, "tolerance": 0.1, "progress": False}
+        with warnings.catch_warnings(action="ignore"):
+            mf.solve_gibbs(hard_problem(data).replace(alpha=100.0), method="particles", **limits)
     yield from ((f"particle solver, {name}", call, 1) for name, call in found.items())
     cloud = problem.cloud(problem.initial_params(key, num_particles))
     with recorded() as found:

@@ -35,9 +35,7 @@ def use_cpu_cores(num_devices: int | None = None) -> Mesh:
     Raises:
         ValueError: If JAX has already run an operation.
     """
-    if num_devices is None:
-        usable = getattr(os, "sched_getaffinity", None)
-        num_devices = len(usable(0)) if usable else os.cpu_count() or 1
+    num_devices = _usable_cores() if num_devices is None else num_devices
     try:
         jax.config.update("jax_num_cpu_devices", count("num_devices", num_devices))
     except RuntimeError:
@@ -50,6 +48,23 @@ def flatten_mesh(mesh: Mesh | None) -> Mesh | None:
     if mesh is not None and not isinstance(mesh, Mesh):
         raise InputError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}.")
     return None if mesh is None or mesh.size == 1 else Mesh(mesh.devices.ravel(), (AXIS,))
+
+
+def mesh_for_linear_algebra(mesh: Mesh | None) -> Mesh | None:
+    """`flatten_mesh`, without so many CPU devices that batched factorisations could deadlock.
+
+    In jaxlib each of those blocks a thread of XLA's pool until other threads of that pool have done
+    its work. The pool has a thread for each core or device, and one of them must stay free.
+    """
+    if (mesh := flatten_mesh(mesh)) is None or jax.default_backend() != "cpu":
+        return mesh
+    devices = mesh.local_devices[: max(_usable_cores(), jax.local_device_count()) - 1]
+    return flatten_mesh(Mesh(devices, (AXIS,))) if jax.process_count() == 1 else None
+
+
+def _usable_cores() -> int:
+    usable = getattr(os, "sched_getaffinity", None)
+    return len(usable(0)) if usable else os.cpu_count() or 1
 
 
 def replicate(tree: Any, mesh: Mesh | None) -> Any:

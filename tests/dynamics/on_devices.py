@@ -11,7 +11,7 @@ import numpy as np
 import mfgnn as mf
 from mfgnn.dynamics import steps
 from mfgnn.dynamics.forces import Forces
-from mfgnn.embedding import matrices
+from mfgnn.embedding import devices, matrices
 from mfgnn.embedding.devices import SPLIT, replicate
 from mfgnn.generalization import refits
 from tests import own_parts
@@ -72,12 +72,12 @@ def check_products(mesh):
 
 
 def gaps(mesh):
-    """Five replicates and four folds, neither of which fills three devices."""
+    """Five replicates and five folds, which leave the last batch short."""
     problem, options = ridge.ridge_problem(), {"key": jax.random.key(0), "progress": False}
     learner = ridge.Ridge(noise=0.01)
     sizes = {"n": 20, "num_replicates": 5, "mesh": mesh}
     fresh = mf.gap.compare(problem, learner, problem.data, **sizes, **options)
-    folds = mf.gap.k_fold(problem, learner, num_folds=4, mesh=mesh, **options)
+    folds = mf.gap.k_fold(problem, learner, num_folds=5, mesh=mesh, **options)
     return np.concatenate([estimate.terms for estimate in (*fresh, folds)])
 
 
@@ -86,7 +86,9 @@ def check_gaps(mesh):
     with mock.patch.object(refits.Batch, "fit", lambda at: placed.append(fit(at)) or placed[-1]):
         found = gaps(mesh)
     shards = jax.tree.leaves(placed[0].measure)[0].addressable_shards
-    assert [len(shard.data) for shard in shards] == [1, 1, 1]
+    # With a device on every thread of XLA's pool, a batched factorisation could deadlock.
+    assert len(shards) == (2 if devices._usable_cores() <= 3 else 3)
+    assert sum(len(shard.data) for shard in shards) == len(jax.tree.leaves(placed[0].measure)[0])
     np.testing.assert_allclose(found, gaps(None), atol=1e-5)
 
 
