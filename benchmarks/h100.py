@@ -1,13 +1,12 @@
 """The programs of an H100, compiled without one: their temporaries and kernels, and no times.
 
 It needs ``pip install "jax[cuda13]"``. The package is told that its back end is a GPU, so that it
-chooses that card's tiles and forms, and what has to run does so on the CPU.
+chooses that card's tiles and forms. The shapes of the solver's programs are those of a CPU's run.
 """
 
 import contextlib
 import importlib.util
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -24,6 +23,7 @@ from mfgnn.compilation import Program
 from mfgnn.dynamics import steps
 from mfgnn.dynamics.forces import Forces
 from mfgnn.errors import InputError
+from mfgnn.generalization.linear_response import response_of
 from mfgnn.generalization.refits import fit_variants
 from mfgnn.generalization.replicates import Replicates
 
@@ -70,7 +70,7 @@ def measure(source: str, quick: bool) -> list[dict[str, Any]]:
 def compile_all(source: str, quick: bool) -> list[dict[str, Any]]:
     jax.config.update("jax_platforms", "cpu")
     rows = []
-    with mock.patch.object(jax, "default_backend", lambda: "gpu"):
+    with backend("gpu"):
         for name, call, num_steps in calls(mf.load(source), 256 if quick else 65_536):
             compiled = compile_for_h100(call)
             temporaries = compiled.memory_analysis().temp_size_in_bytes / 1e6
@@ -95,15 +95,13 @@ def calls(data: mf.GraphDataset, num_particles: int) -> Iterator[tuple[str, Call
     yield "step, GIN of width 32", chunk(own.target, params), CHUNK
 
     with recorded() as found:
-        # Stiff enough for the particles to be moved. It need not converge.
-        limits = {"max_points": 4096, "max_moves": 1, "tolerance": 0.1, "progress": False}
-        with warnings.catch_warnings(action="ignore"):
-            mf.solve_gibbs(hard_problem(data).replace(alpha=100.0), method="particles", **limits)
+        solution = mf.solve_gibbs(hard_problem(data), method="particles", progress=False)
+        # That solve needs no moves, and drawing from it makes some.
+        solution.measure.sample(key, 4096)
     yield from ((f"particle solver, {name}", call, 1) for name, call in found.items())
     cloud = problem.cloud(problem.initial_params(key, num_particles))
-    with recorded() as found:
-        mf.gap.linear_response(problem, cloud)
-    yield from ((f"linear response, {name}", call, 1) for name, call in found.items())
+    response = Program(response_of, static_argnums=2)
+    yield "linear response", Call(response, (problem, cloud, 64)), 1
 
     learner = mf.Langevin(num_particles=256, num_steps=960, step_size=0.1, skeleton_tolerance=None)
     batch = Replicates(problem, learner, data, int(0.7 * len(data)), 128, key).batch(range(128))
@@ -124,6 +122,15 @@ def chunk(target: mf.Target, params: Any) -> Call:
 
 
 @contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Makes the package trace its programs as it would on this back end."""
+    jax.clear_caches()
+    with mock.patch.object(jax, "default_backend", lambda: name):
+        yield
+    jax.clear_caches()
+
+
+@contextlib.contextmanager
 def recorded() -> Iterator[dict[str, Call]]:
     """The last call of each program that the block runs."""
     found: dict[str, Call] = {}
@@ -135,7 +142,8 @@ def recorded() -> Iterator[dict[str, Call]]:
         found[name] = Call(program, arguments, jax.config.jax_enable_x64)
         return run(program, *arguments)
 
-    with mock.patch.object(Program, "__call__", record):
+    # The forms of a GPU are slow on a CPU. The programs are traced again for the card.
+    with mock.patch.object(Program, "__call__", record), backend("cpu"):
         yield found
 
 

@@ -126,7 +126,7 @@ class Packing(NamedTuple):
 
     def table(self, sizes: np.ndarray) -> np.ndarray:
         """A number for each graph, laid out as batches × slots, with zero in empty slots."""
-        return np.append(sizes, 0)[self.examples]
+        return np.pad(sizes, (0, 1))[self.examples]
 
     def positions(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The batch of each node (or edge) and its position there, given each graph's count."""
@@ -196,7 +196,7 @@ def jraph_batches(
     # jraph's padding graph needs a slot, a node and an edge of its own.
     spare_slots = padded_size(examples.shape[1] + 1) - 1 - examples.shape[1]
     examples = np.pad(examples, ((0, 0), (0, spare_slots)), constant_values=len(packing.batch))
-    n_node, n_edge = (np.append(sizes, 0)[examples] for sizes in (graphs.n_node, graphs.n_edge))
+    n_node, n_edge = (np.pad(sizes, (0, 1))[examples] for sizes in (graphs.n_node, graphs.n_edge))
     num_nodes = padded_size(max(int(n_node.sum(axis=1).max()) + 1, capacity[0]))
     num_edges = padded_size(max(int(n_edge.sum(axis=1).max()) + 1, capacity[1]))
 
