@@ -9,6 +9,8 @@ import pytest
 # The tests are small, so compiling is most of their cost, and they run one to a core.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# The workers and their subprocesses share a GPU, most of which JAX would otherwise take at once.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The commands would fill the user's cache folder.
 os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 os.environ["MFGNN_CACHE"] = (_CACHE := tempfile.TemporaryDirectory()).name
