@@ -13,7 +13,7 @@ from mfgnn.cli.console import run_command
 
 @dataclasses.dataclass(frozen=True)
 class Options(run.Options):
-    only: tuple[run.Section, ...] = ("agreement", "force", "job")
+    only: tuple[run.Section, ...] = ("agreement", "force", "autotuning", "job")
     """The sections to measure. Those that --out already holds are kept."""
     out: Path = Path("results/accelerator")
     """The folder for results.json, results.md and the figure."""

@@ -1,5 +1,7 @@
 """The results of the default device, against those of the CPU."""
 
+import concurrent.futures
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ from timing import in_new_process
 from workloads import gin
 
 import mfgnn as mf
+from mfgnn.compilation import Program
 
 # The same sums in another order, and the same noise through some steps of the dynamics.
 ROUNDING, TRAJECTORY = 1e-4, 1e-3
@@ -25,7 +28,9 @@ class Result(NamedTuple):
 
 def measure(source: str, quick: bool) -> list[dict[str, Any]]:
     """A row for each check."""
-    device, cpu = (in_new_process(compute, source, quick, on_cpu) for on_cpu in (False, True))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        on = functools.partial(in_new_process, compute, source, quick)
+        device, cpu = pool.map(on, (False, True))
     return [{"check": name, **compare(device[name], cpu[name])} for name in cpu]
 
 
@@ -63,7 +68,7 @@ def checks(data: mf.GraphDataset) -> Iterator[tuple[str, Callable[[], Result]]]:
 
     def gradient(problem: mf.Problem, num_particles: int) -> Result:
         params = problem.initial_params(key, num_particles)
-        return relative(jax.jit(mf.Target.risk_gradient)(problem.target, params), ROUNDING)
+        return relative(Program(mf.Target.risk_gradient)(problem.target, params), ROUNDING)
 
     def steps(**options: Any) -> Result:
         options |= {"num_particles": 512, "num_steps": 30, "skeleton_tolerance": None}

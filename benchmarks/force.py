@@ -54,6 +54,8 @@ def compare(
     source: str, num_particles: int, all_cores: bool, rivals: tuple[str, ...], rounds: int
 ) -> list[dict[str, Any]]:
     mesh = flatten_mesh(mf.use_cpu_cores()) if all_cores else None
+    # A GPU would round the baselines' products to TensorFloat-32.
+    jax.config.update("jax_default_matmul_precision", "highest")
     data = mf.load(source)
     problem = mf.Problem(data, mf.GCN(), ALPHA)
     params = problem.initial_params(jax.random.key(0), num_particles)

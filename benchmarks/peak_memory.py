@@ -39,10 +39,11 @@ CASES = {
 def measure(source: str, quick: bool) -> list[dict[str, Any]]:
     """A row for each case and number of CPU devices. The graphs have six nodes, to save time."""
     cases = {"64 particles": Case(64, steps=20)} if quick else CASES
+    counts = (1, 8) if in_new_process(jax.default_backend) == "cpu" else (1,)
     return [
         {"run": name, **in_new_process(run, case, devices)}
         for name, case in cases.items()
-        for devices in (1, 8)
+        for devices in counts
     ]
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import accuracy
 import agreement
+import autotuning
 import force
 import growth
 import h100
@@ -47,6 +48,7 @@ SECTIONS = {
     "memory": peak_memory,
     "h100": h100,
     "agreement": agreement,
+    "autotuning": autotuning,
 }
 Section = Literal[
     "force",
@@ -61,6 +63,7 @@ Section = Literal[
     "memory",
     "h100",
     "agreement",
+    "autotuning",
 ]
 _DATA = os.environ.get("MFGNN_DATA")
 

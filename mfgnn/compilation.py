@@ -10,23 +10,38 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from mfgnn.arrays import is_traced, is_tracing
 from mfgnn.storage.folders import cache_folder
 
 _MAX_CACHE_BYTES = 2**28
+# Trying out kernels can take a GPU's compiler ten seconds for one program. Untuned, cuBLAS has
+# faster matrix products than Triton.
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 class Program:
-    """`jax.jit` with options for XLA's CPU compiler, which JAX allows only at the top level.
+    """`jax.jit` with options for XLA, which JAX allows only at the top level.
 
     A CPU gets its widest vectors. LLVM's optimisation level 1 compiles a third faster than the
     default, and the kernels run as fast. Level 0 suits a program that does little work.
+
+    A GPU's kernels are not autotuned, unless ``autotune`` or the user's ``XLA_FLAGS`` ask for it.
     """
 
-    def __init__(self, function: Callable[..., Any], *, level: int = 1, **options: Any) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        level: int = 1,
+        autotune: bool = False,
+        **options: Any,
+    ) -> None:
         functools.update_wrapper(self, function)
+        jit = functools.partial(jax.jit, function, **options)
         on_cpu = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": level}
-        self._on_cpu = jax.jit(function, compiler_options=on_cpu, **options)
-        self._on_accelerator = jax.jit(function, **options)
+        self._plain, self._by_backend = jit(), {"cpu": jit(compiler_options=on_cpu)}
+        if not (autotune or "xla_gpu_autotune_level" in os.environ.get("XLA_FLAGS", "")):
+            self._by_backend["gpu"] = jit(compiler_options=_UNTUNED)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self._jitted(*arguments, **keywords)
@@ -36,7 +51,15 @@ class Program:
 
     @property
     def _jitted(self) -> Any:
-        return self._on_cpu if jax.default_backend() == "cpu" else self._on_accelerator
+        return self._by_backend.get(jax.default_backend(), self._plain)
+
+
+class NestableProgram(Program):
+    """A `Program` that may also be called under a trace. Finding out takes tens of microseconds."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        is_nested = is_traced(arguments, keywords) or is_tracing()
+        return (self._plain if is_nested else self._jitted)(*arguments, **keywords)
 
 
 def temporary_bytes(function: Callable[..., Any], *shapes: Any) -> int:

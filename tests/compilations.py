@@ -19,3 +19,9 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def has_full_precision(module):
+    """Whether a lowered program has matrix products, none of which a GPU would round further."""
+    products = [line for line in module.splitlines() if "stablehlo.dot_general" in line]
+    return bool(products) and all("HIGHEST" in line for line in products)

@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 
 # The tests are small, so compiling is most of their cost, and they run one to a core.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+# A GPU needs the second flag to repeat a run exactly.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_gpu_deterministic_ops=true"
+)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # The workers and their subprocesses share a GPU, most of which JAX would otherwise take at once.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -16,6 +19,14 @@ os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 os.environ["MFGNN_CACHE"] = (_CACHE := tempfile.TemporaryDirectory()).name
 # It sets a flag of XLA, which must precede the first operation of any test module.
 importlib.import_module("mfgnn")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def skeletons_on_every_device():
+    """No test is large enough for a skeleton to pay on an accelerator."""
+    from mfgnn.embedding import tiles
+
+    tiles._ACCELERATOR = tiles._ACCELERATOR._replace(skeleton_fit=tiles._CPU.skeleton_fit)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,9 @@ import pytest
 import mfgnn as mf
 from mfgnn import compilation
 from mfgnn.dynamics import driver
+from mfgnn.embedding import tiles
+from mfgnn.embedding.skeleton import is_worth_compressing
+from mfgnn.gibbs.quadrature import compress_near
 from tests.compilations import compilations
 
 KEY = jax.random.key(0)
@@ -70,6 +73,34 @@ def test_queueing_chunks_changes_no_run(small, monkeypatch):
         strict=True,
     ):
         np.testing.assert_array_equal(found, expected)
+
+
+def test_a_nestable_program_runs_alone_and_under_each_transformation():
+    double = compilation.NestableProgram(lambda x: 2 * x)
+    assert double(1.0) == jax.jit(double)(1.0) == jax.jit(lambda: double(1.0))() == 2
+    assert jax.grad(double)(1.0) == jax.vmap(double)(np.ones(1))[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "autotune", "is_tuned"),
+    [("", False, False), ("", True, True), ("--xla_gpu_autotune_level=4", False, True)],
+)
+def test_a_gpu_autotunes_only_on_request(monkeypatch, flags, autotune, is_tuned):
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "jit", lambda _, compiler_options=None: lambda: compiler_options or {})
+    options = compilation.Program(abs, autotune=autotune)()
+    assert options.get("xla_gpu_autotune_level") == (None if is_tuned else 0)
+
+
+def test_the_quadrature_prices_a_skeleton_for_the_host_beside_any_device(monkeypatch):
+    data = mf.CorePeriphery(num_features=2).sample(KEY, 150)
+    exact = mf.Problem(data, mf.GCN(), 1.0).embedding
+    hidden = np.random.default_rng(0).normal(size=(512, 2))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(tiles, "_ACCELERATOR", tiles._ACCELERATOR._replace(skeleton_fit=1e12))
+    assert not is_worth_compressing(exact, 1e6)
+    assert compress_near(exact, hidden, 1e-2, 1e6).cost < exact.cost / 10
 
 
 def test_padded_sizes_are_few_and_waste_little():

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from mfgnn.arrays import conjugate_gradients
+from mfgnn.compilation import NestableProgram
 from mfgnn.dynamics.integrators import add_scaled, reflect
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
@@ -66,13 +67,13 @@ def _adjusted(problem: Problem, draws: Params, goal: np.ndarray, root: np.ndarra
     return params
 
 
-@jax.jit
+@NestableProgram
 def _linearised(problem: Problem, params: Params, direction: Params) -> tuple[Any, Any]:
     """The predictions, and their derivative J along a direction."""
     return jax.jvp(problem.embedding.predict, (params,), (direction,))
 
 
-@jax.jit
+@NestableProgram
 def _change(problem: Problem, params: Params, cotangent: Any) -> Params:
     """σ²·Jᵀ·cotangent, for the parameters that may move."""
     cotangent = cotangent.astype("float32").reshape(-1, problem.num_outputs) / count_particles(

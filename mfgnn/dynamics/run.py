@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from mfgnn.arrays import take
+from mfgnn.compilation import Program
 from mfgnn.errors import InputError
 from mfgnn.graphs.schema import Schema
 from mfgnn.measure.cloud import ParticleCloud, TimeAverage, with_status
@@ -152,7 +153,7 @@ class Recorder:
     def __init__(self, observe: Callable[[ParticleCloud], Any] | None) -> None:
         if observe is not None and not callable(observe):
             raise InputError(f"observe must be a function of a cloud, not {observe!r}.")
-        self.observe = observe and jax.jit(lambda clouds: jax.lax.map(observe, clouds))
+        self.observe = observe and Program(lambda clouds: jax.lax.map(observe, clouds))
         self.columns: dict[str, list[Any]] = {
             name: [] for name in (*_HISTORY_SCALARS, "risk", "observed")
         }

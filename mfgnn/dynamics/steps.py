@@ -138,6 +138,14 @@ def advance_replicas(
     return _map_replicas(advance, forces, schedule.keys, state, state.params, *shared)
 
 
+# A user's neuron has many small matrix products, which autotuning makes faster on a GPU.
+advance_autotuned = Program(
+    advance_replicas.__wrapped__,  # type: ignore[attr-defined]
+    autotune=True,
+    static_argnames="integrator",
+)
+
+
 @Program
 def inspect_replicas(
     forces: Forces, keys: Any, params: Params, alpha: ArrayLike

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mfgnn.arrays import is_traced, is_tracing, matmul, namespace, pytree, static
-from mfgnn.compilation import Program
+from mfgnn.compilation import NestableProgram, Program
 from mfgnn.embedding.base import Embedding, squeeze_outputs
 from mfgnn.embedding.devices import gather, map_particles, shard
 from mfgnn.embedding.factors import DensePooling, Factors, feature_tiles, features
@@ -70,7 +70,7 @@ def centred_outputs(embedding: Embedding, params: Params) -> FeatureMatrix:
     size, traced = count_particles(params), is_traced(embedding, params) or is_tracing()
     rows = embedding.num_examples * embedding.num_outputs(jax.tree.map(_one_particle, params))
     if rows * size > (_MAX_TRACED_OUTPUTS if traced else _MAX_STORED_OUTPUTS):
-        return _TiledMatrix(embedding, params, jax.jit(type(embedding).predict)(embedding, params))
+        return _TiledMatrix(embedding, params, _predict(embedding, params))
     if traced:
         matrix = map_tiles(functools.partial(_output_rows, embedding), params, embedding.tile)
     else:
@@ -89,7 +89,7 @@ def output_matrix(
     return _KernelMatrix(shard(embedding, mesh), params, jnp.zeros(shape))
 
 
-@functools.partial(jax.jit, static_argnames="model")
+@functools.partial(NestableProgram, static_argnames="model")
 def pooled_features(model: Network, embedding: Embedding, hidden: jax.Array) -> FeatureMatrix:
     """H(u) = P·φ(Z u) + γ·c at the rows of ``hidden``, stored in JAX.
 
@@ -113,7 +113,7 @@ def pooled_features(model: Network, embedding: Embedding, hidden: jax.Array) -> 
     return _StoredMatrix(to_points, from_points)
 
 
-@functools.partial(jax.jit, static_argnames="model")
+@functools.partial(NestableProgram, static_argnames="model")
 def pooled_sum(
     model: Network, embedding: Embedding, hidden: jax.Array, weights: jax.Array
 ) -> jax.Array:
@@ -373,7 +373,7 @@ def _block_product(block: FeatureMatrix, argument: Any, method: str, mesh: Mesh 
     return gather(getattr(block, method)(argument), mesh)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(NestableProgram, static_argnums=2)
 def _all_output_rows(embedding: Embedding, params: Params, mesh: Mesh | None) -> jax.Array:
     def rows(embedding: Embedding, params: Params) -> jax.Array:
         # A product with few particles at a time would be limited by memory traffic.
@@ -381,6 +381,11 @@ def _all_output_rows(embedding: Embedding, params: Params, mesh: Mesh | None) ->
         return map_tiles(functools.partial(_output_rows, embedding), params, size)
 
     return map_particles(rows, embedding, params, mesh)
+
+
+@NestableProgram
+def _predict(embedding: Embedding, params: Params) -> jax.Array:
+    return embedding.predict(params)
 
 
 def _one_particle(leaf: jax.Array) -> jax.ShapeDtypeStruct:

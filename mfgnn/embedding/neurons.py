@@ -79,9 +79,7 @@ class JraphBatch(Embedding):
         return jax.vmap(jax.grad(lambda particle: jnp.sum(self._neuron(particle) ** 2)))(params)
 
     def with_table(self) -> "JraphBatch":
-        """The batch with a table of neighbours, on a CPU. Accelerators scatter quickly."""
-        if jax.default_backend() != "cpu":
-            return self
+        """The batch with a table of neighbours."""
         table = jax.device_put(neighbour_table(to_host(self.graphs)))
         return dataclasses.replace(self, table=table)
 

@@ -98,6 +98,7 @@ class _HostKernel:
 
     def potential(self, params: Params, cotangent: np.ndarray) -> np.ndarray:
         (hidden, output), factors = self._weights(params), self.factors
+        cotangent = np.asarray(cotangent)
         sums = ridge_sum(factors.model, factors.types, factors.pooling.T @ cotangent, hidden)
         return np.sum(output * (sums + self._constant * cotangent.sum(axis=0)), axis=1)
 

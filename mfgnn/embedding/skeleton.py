@@ -56,6 +56,7 @@ def compress(
     tolerance: float,
     *,
     num_evaluations: float = math.inf,
+    on_host: bool = False,
     min_rank: int = 0,
 ) -> Embedding:
     """A skeleton that is accurate near these particles, or ``exact`` itself if none is cheaper.
@@ -68,9 +69,11 @@ def compress(
         params: Particles, with any leading axes.
         tolerance: The allowed relative rms error of Φ.
         num_evaluations: How many particles the caller expects to evaluate, over all its steps.
+        on_host: Whether it evaluates them on the host, whatever the device.
         min_rank: The smallest rank to consider.
     """
-    if not is_worth_compressing(exact, num_evaluations) or (factors := exact.factors()) is None:
+    is_worthwhile = is_worth_compressing(exact, num_evaluations, on_host=on_host)
+    if not is_worthwhile or (factors := exact.factors()) is None:
         return exact
     validation = _Validation(exact, params)
     for budget in (_SMALL, _FULL) if tolerance >= _LOOSE else (_FULL,):
@@ -84,9 +87,13 @@ def compress(
     return exact
 
 
-def is_worth_compressing(exact: Embedding, num_evaluations: float) -> bool:
+def is_worth_compressing(
+    exact: Embedding, num_evaluations: float, *, on_host: bool = False
+) -> bool:
     """Whether evaluating this many particles takes longer than fitting a skeleton."""
-    return (num_evaluations - _FIT_PARTICLES) * exact.cost > tile_sizes().skeleton_fit
+    return (num_evaluations - _FIT_PARTICLES) * exact.cost > tile_sizes(
+        on_host=on_host
+    ).skeleton_fit
 
 
 def fit_bytes(exact: Embedding, dimension: int, num_evaluations: float) -> int:

@@ -38,7 +38,7 @@ _CPU = TileSizes(
     dispatched=2**26,
     skeleton_fit=5e8,
 )
-# These assume an accelerator a hundred times as fast as two cores.
+# Chosen on an H100, which computes about 3·10¹¹ activations of a force in a second.
 _ACCELERATOR = TileSizes(
     tile=2**26,
     stored=2**27,
@@ -46,13 +46,13 @@ _ACCELERATOR = TileSizes(
     window_graphs=128,
     part_nodes=2**15,
     dispatched=2**36,
-    skeleton_fit=5e10,
+    skeleton_fit=2e11,
 )
 
 
-def tile_sizes() -> TileSizes:
+def tile_sizes(*, on_host: bool = False) -> TileSizes:
     """Tiles that stay in the caches of a CPU, or few, large launches on an accelerator."""
-    if jax.default_backend() == "cpu":
+    if on_host or jax.default_backend() == "cpu":
         return _CPU
     return _ACCELERATOR
 

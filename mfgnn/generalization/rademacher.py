@@ -164,8 +164,8 @@ def _kl_to_prior(
         "The KL is that of the Gibbs measure that the cloud induces.",
         "" if induced.converged else induced.message,
     ]
-    squares = (problem.predict(measure) - induced.predictions) ** 2
-    distance = np.sqrt(np.mean(problem.weights @ squares))
+    squares = (np.asarray(problem.predict(measure)) - induced.predictions) ** 2
+    distance = np.sqrt(np.mean(np.asarray(problem.weights) @ squares))
     far = (
         "The cloud is far from equilibrium, or has too few particles: its predictions differ by "
         f"{distance:.2g} rms from those of the Gibbs measure that it induces."

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from mfgnn.arrays import matmul, pytree, take, to_host
+from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.base import sum_outputs
 from mfgnn.embedding.tiles import map_tiles, particles_per_tile
 from mfgnn.errors import InputError
@@ -61,7 +62,7 @@ def reference_of(problem: Problem, exact: GibbsSolution, key: jax.Array) -> Refe
     return Reference(predictions, jnp.float32(exact.objective), slices_of(direction_key, sample))
 
 
-@jax.jit
+@NestableProgram
 def prediction_error(
     problem: Problem, reference: Reference, params: Params, key: jax.Array
 ) -> jax.Array:
@@ -70,7 +71,7 @@ def prediction_error(
     return _rms(problem, errors)
 
 
-@jax.jit
+@NestableProgram
 def objective_gap(
     problem: Problem, reference: Reference, params: Params, key: jax.Array
 ) -> jax.Array:
@@ -83,7 +84,7 @@ def objective_gap(
     return risk + kl / problem.alpha - reference.objective
 
 
-@jax.jit
+@NestableProgram
 def sliced_wasserstein(
     problem: Problem, reference: Reference, params: Params, key: jax.Array
 ) -> jax.Array:
@@ -169,7 +170,7 @@ class Halves(NamedTuple):
     signs: Float[Array, " 2"]
 
 
-@jax.jit
+@NestableProgram
 def halve(problem: Problem, params: Params, key: jax.Array, noise_only: ArrayLike) -> Halves:
     """Random halves of a cloud. One particle of an odd number counts only in the predictions."""
     size, odd = divmod(count_particles(params), 2)
@@ -184,7 +185,7 @@ def halve(problem: Problem, params: Params, key: jax.Array, noise_only: ArrayLik
     return Halves(halves, predictions, problem.alpha * slopes, signs)
 
 
-@jax.jit
+@NestableProgram
 def fixed_point(problem: Problem, halves: Halves, key: jax.Array) -> dict[str, jax.Array]:
     """The rms of f̂ − f, and the duality gap R(f̂) − R(f) − ∇R(f)·(f̂ − f).
 
@@ -207,7 +208,7 @@ def fixed_point(problem: Problem, halves: Halves, key: jax.Array) -> dict[str, j
     }
 
 
-@jax.jit
+@NestableProgram
 def kernel_stein(problem: Problem, halves: Halves) -> dict[str, jax.Array]:
     """The score of the induced measure is the force on a particle, so nothing is integrated."""
     params = jax.tree.map(lambda leaf: leaf[:, : MAX_STEIN_POINTS // 2], halves.params)

@@ -11,6 +11,7 @@ import numpy as np
 
 from mfgnn.arguments import count, random_key
 from mfgnn.arrays import is_traced, namespace, only_if, pytree, static, take
+from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.base import Embedding, by_example, expand_outputs
 from mfgnn.embedding.matrices import (
     HostMatrix,
@@ -377,7 +378,7 @@ def _merge_rules(measure: GibbsMeasure, other: GibbsMeasure) -> tuple[Any, ...]:
     return log_weights, *natural_params
 
 
-@jax.jit
+@NestableProgram
 def _merge_rules_in_jax(measure: GibbsMeasure, other: GibbsMeasure) -> tuple[jax.Array, ...]:
     first, second = marginal_of(measure), marginal_of(other)
     if first.latent.shape != second.latent.shape:

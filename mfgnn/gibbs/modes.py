@@ -51,7 +51,7 @@ def find_modes(
     # Two starts in three are random combinations of types, whose directions most modes share.
     is_combination = np.arange(num_starts) % 3 > 0
     weights = generator.standard_normal((num_starts, len(some))) * is_combination[:, None]
-    vectors = numpy.asarray(weights, types.dtype) @ some
+    vectors = matmul(numpy.asarray(weights, types.dtype), some)
     vectors += 1e-6 * generator.standard_normal(vectors.shape).astype(types.dtype)
     radii = np.geomspace(2, 20, num_starts, dtype=types.dtype)
     starts = vectors * (radii / numpy.linalg.norm(vectors, axis=1))[:, None]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arrays import to_host
+from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.matrices import FeatureMatrix, require_factors
 from mfgnn.gibbs.density import Density, density_of
@@ -96,6 +97,6 @@ def on_its_points(
     return reweighter, reweighter.solve(first, alpha, _PRECISION, near=near), given
 
 
-@jax.jit
+@NestableProgram
 def _predict(measure: GibbsMeasure, embedding: Embedding) -> jax.Array:
     return measure.predict(embedding)

@@ -366,7 +366,7 @@ def compress_near(
 ) -> Embedding:
     """`compress` for a sample of hidden weights, without output weights."""
     params = join(hidden, np.sqrt(np.mean(hidden**2))).astype(np.float32)
-    return compress(embedding, params, tolerance, num_evaluations=num_evaluations)
+    return compress(embedding, params, tolerance, num_evaluations=num_evaluations, on_host=True)
 
 
 def checked_tolerance(tolerance: float) -> float:

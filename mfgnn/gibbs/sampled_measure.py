@@ -12,6 +12,7 @@ import numpy as np
 
 from mfgnn.arguments import count
 from mfgnn.arrays import is_traced, is_tracing, namespace, pytree, take
+from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import decode_embedding, encode_embedding
 from mfgnn.embedding.matrices import output_matrix, require_factors
@@ -234,7 +235,7 @@ def _density_of(model: Any, prior: Prior, schema: Schema) -> Density:
     return density_of(model, prior, schema)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(NestableProgram, static_argnums=0)
 def _weighted_sum(
     density: Density, points: Any, basis: Any, weights: Any, embedding: Embedding
 ) -> jax.Array:
@@ -243,14 +244,14 @@ def _weighted_sum(
     return density.weighted_sum(embedding, points, weights)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(NestableProgram, static_argnums=0)
 def _natural_params(
     density: Density, embedding: Embedding, dual_variables: Any, points: Any
 ) -> Any:
     return density.natural_params(embedding, dual_variables.astype(jnp.float32), points)
 
 
-@jax.jit
+@NestableProgram
 def _potential(embedding: Embedding, params: Params, dual_variables: Any) -> jax.Array:
     cotangent = dual_variables.astype(jnp.float32).reshape(embedding.num_examples, -1)
     return embedding.potential(params, cotangent)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arrays import matmul, namespace
+from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import from_factors, with_types
 from mfgnn.embedding.factors import Factors
@@ -71,7 +72,7 @@ def complete(points: Any, basis: Any) -> Any:
     return namespace(points).asarray(_complete(points, basis))
 
 
-@jax.jit
+@NestableProgram
 def _complete(points: jax.Array, basis: jax.Array) -> jax.Array:
     draws = jax.random.normal(jax.random.key(0), (len(points), basis.shape[1]), points.dtype)
     return draws + matmul(points[:, :-1] - matmul(draws, basis.T), basis)

@@ -12,6 +12,7 @@ import numpy as np
 
 from mfgnn.arguments import count
 from mfgnn.arrays import only_if
+from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.base import squeeze_outputs
 from mfgnn.embedding.matrices import for_outputs, pooled_features, require_factors
 from mfgnn.errors import InputError, warn
@@ -191,7 +192,7 @@ class Exact(Learner):
         return self._rule
 
 
-@functools.partial(jax.jit, static_argnames=("tolerance", "checks_narrow_modes"))
+@functools.partial(NestableProgram, static_argnames=("tolerance", "checks_narrow_modes"))
 def _fit(rule: Rule, problem: Problem, tolerance: float, checks_narrow_modes: bool) -> Fit:
     family = ExponentialFamily.of_problem(problem)
     rule = Rule(*(jnp.asarray(part, float) for part in rule))

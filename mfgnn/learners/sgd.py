@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from mfgnn.arguments import count
+from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.embed import embed
 from mfgnn.errors import InputError
 from mfgnn.learners.base import Fit, FitKind, Learner
@@ -185,7 +186,7 @@ class SGD(Learner):
         return min(self.batch_size or num_graphs, num_graphs)
 
 
-@jax.jit
+@NestableProgram
 def _train(learner: SGD, target: Target, params: Params, key: jax.Array) -> Params:
     optimizer = optax.with_extra_args_support(learner.optimizer)
     num_graphs = len(target.labels)

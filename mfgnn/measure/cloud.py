@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from mfgnn.arguments import count
 from mfgnn.arrays import namespace, take, to_host
+from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.matrices import centred_outputs
 from mfgnn.embedding.one_off import one_off
@@ -271,6 +272,6 @@ def with_status(cloud: Cloud, status: Status | str) -> Cloud:
     return cloud
 
 
-@functools.partial(jax.jit, static_argnames="replicated")
+@functools.partial(NestableProgram, static_argnames="replicated")
 def _predict(embedding: Embedding, params: Params, replicated: bool) -> jax.Array:
     return jax.lax.map(embedding.predict, params) if replicated else embedding.predict(params)

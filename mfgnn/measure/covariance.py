@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arrays import is_traced, matmul, namespace, pytree
+from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.matrices import FeatureMatrix
 
 # Entries of points × vectors in one block of a product.
@@ -43,7 +44,7 @@ class Covariance:
             parts = [self @ columns[:, i : i + size] for i in range(0, columns.shape[1], size)]
             return namespace(parts).concatenate(parts, axis=1)
         if namespace(self) is jnp or is_traced(vectors):
-            return jax.jit(_product)(self, vectors)
+            return _compiled_product(self, vectors)
         return self._result(_product(self, np.asarray(vectors, self.first_moments.dtype)))
 
     def apply(self, rows: Any) -> Any:
@@ -62,7 +63,7 @@ class Covariance:
     def diagonal(self) -> Any:
         """The variance of Φ on each example."""
         if namespace(self) is jnp:
-            return jax.jit(_variances)(self)
+            return _compiled_variances(self)
         return self._result(_variances(self))
 
     def todense(self) -> Any:
@@ -84,3 +85,6 @@ def _variances(covariance: Covariance) -> Any:
     features = covariance.features
     mean = features.matvec(covariance.first_moments)
     return features.squares(covariance.second_moments) - mean**2
+
+
+_compiled_product, _compiled_variances = NestableProgram(_product), NestableProgram(_variances)

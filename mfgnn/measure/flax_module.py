@@ -8,7 +8,7 @@ import jraph
 import scipy.sparse
 from flax import nnx
 
-from mfgnn.arrays import matmul
+from mfgnn.arrays import matmul, matmul_precision
 from mfgnn.embedding.base import equal_masses
 from mfgnn.embedding.tiles import particles_per_tile, sum_tiles
 from mfgnn.errors import InputError
@@ -62,4 +62,5 @@ class CloudModule(nnx.Module):
             return matmul(jax.vmap(apply, (0, None), -1)(tile, graphs), masses)
 
         size = particles_per_tile(len(graphs.nodes) + len(graphs.senders))
-        return sum_tiles(on_tile, cloud.params, equal_masses(cloud.params), size)
+        with jax.default_matmul_precision(matmul_precision()):
+            return sum_tiles(on_tile, cloud.params, equal_masses(cloud.params), size)

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from mfgnn.arguments import count, hashable, positive
 from mfgnn.arrays import eagerly, is_traced
+from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import embed
 from mfgnn.errors import InputError, warn
@@ -444,7 +445,7 @@ def without_examples(problem: Problem) -> Problem:
     return problem._with(embedding=None, labels=None, counts=None)
 
 
-@jax.jit
+@NestableProgram
 def _potential(embedding: Embedding, params: Params, cotangent: jax.Array) -> jax.Array:
     return embedding.potential(params, cotangent)
 

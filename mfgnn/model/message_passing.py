@@ -1,7 +1,8 @@
 """Aggregation over neighbours and pooling over graphs, for users' neurons.
 
-On a CPU, XLA adds up segments one number at a time. So a kernel brings a table of each node's
-neighbours, with which `aggregate` only gathers, in the prediction and in the pullback.
+XLA adds up segments one number at a time on a CPU, and by atomic additions on a GPU. So a kernel
+brings a table of each node's neighbours, with which `aggregate` only gathers, in the prediction
+and in the pullback.
 
 References:
     Bell and Garland, Implementing sparse matrix-vector multiplication on throughput-oriented

@@ -16,6 +16,7 @@ from mfgnn.dynamics import steps
 from mfgnn.dynamics.forces import Forces, with_minibatches
 from mfgnn.embedding import tiles
 from tests import own_parts
+from tests.compilations import has_full_precision
 from tests.dynamics import on_devices
 
 ROOT = Path(__file__).parents[2]
@@ -94,5 +95,5 @@ def test_a_chunk_and_its_check_lower_for_accelerators_without_callbacks(
 
     name = platform.replace("gpu", "cuda")
     text = jax.export.export(jax.jit(program), platforms=[name])().mlir_module()
-    assert "stablehlo.while" in text and "HIGHEST" in text
+    assert "stablehlo.while" in text and has_full_precision(text)
     assert not re.search(r"custom_call @\w*callback|stablehlo\.(send|recv)", text)

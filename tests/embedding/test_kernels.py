@@ -218,7 +218,7 @@ def test_the_masks_of_jraph_are_right_inside_a_neuron(kernel):
         is_real = graphs.nodes[:, 0] == 1
         wrong = jnp.sum(jraph.get_node_padding_mask(graphs) != is_real)
         wrong += jnp.sum(jraph.get_edge_padding_mask(graphs) != is_real[graphs.senders])
-        has_real_nodes = own_parts.mean_over_graphs(graphs.nodes[:, 0], graphs) == 1
+        has_real_nodes = own_parts.mean_over_graphs(graphs.nodes[:, 0], graphs) > 0.5
         wrong += jnp.sum(jraph.get_graph_padding_mask(graphs) != has_real_nodes)
         # NaN on the empty graphs, which must not reach any result.
         return params * (1 + wrong) * graphs.n_node / graphs.n_node

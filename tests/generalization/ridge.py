@@ -30,7 +30,8 @@ class Ridge(mf.Learner):
         identity = jnp.eye(size)
         features = problem.embedding.outputs({"weights": identity})[:, 0]
         weighted = problem.alpha * features.T * problem.weights
-        mean = jnp.linalg.solve(identity + weighted @ features, weighted @ problem.labels)
+        with jax.default_matmul_precision("highest"):
+            mean = jnp.linalg.solve(identity + weighted @ features, weighted @ problem.labels)
         if self.noise:
             mean += self.noise * jax.random.normal(key, mean.shape)
         params = {"weights": mean + size**0.5 * jnp.concatenate([identity, -identity])}

@@ -124,7 +124,8 @@ def test_fits_that_do_not_converge_are_counted_once(problem):
 
 
 @pytest.mark.parametrize("source", [None, ridge.Generator()])
-def test_compilations_do_not_grow_with_the_replicates(problem, source):
+def test_compilations_do_not_grow_with_the_replicates(problem, source, monkeypatch):
+    monkeypatch.setattr(refits, "_ACCELERATOR_BATCH", refits._CPU_BATCH)
     learner = Ridge(noise=0.01 if source else 0.02)
     with compilations() as first:
         call(mf.gap.compare, problem, learner, source, num_replicates=4)
@@ -145,6 +146,8 @@ def test_batches_shrink_to_fit_memory(problem, many, monkeypatch):
 
 def test_fits_that_exceed_the_memory_are_refused(problem, monkeypatch):
     monkeypatch.setattr(memory_limits, "host_limit", lambda: memory_limits.COMPILER_BYTES + 100)
+    if memory_limits.accelerator_limit():
+        monkeypatch.setattr(memory_limits, "accelerator_limit", lambda: 100)
     with pytest.raises(ValueError, match=r"fits of one batch need about .* lower batch_size"):
         call(mf.gap.expected_holdout, problem, batch_size=4)
 

@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 import mfgnn as mf
+from tests.compilations import has_full_precision
 from tests.own_parts import TWO_LAYERS, mean_over_graphs
 
 
@@ -37,7 +38,8 @@ def test_an_attention_module_trains_and_is_the_mean_of_its_particles(small, tmp_
     module, outputs = Attention(3, rngs=nnx.Rngs(0)), []
     for index in range(4):
         nnx.update(module, jax.tree.map(lambda leaf, at=index: leaf[at], run.measure.params))
-        outputs.append(nnx.jit(Attention.__call__)(module, graphs))
+        with jax.default_matmul_precision("highest"):
+            outputs.append(nnx.jit(Attention.__call__)(module, graphs))
     np.testing.assert_allclose(run.measure.predict(small), np.mean(outputs, axis=0), atol=1e-6)
     mf.save(tmp_path / "cloud", run.measure)
     restored = mf.restore(tmp_path / "cloud", model=neuron)
@@ -63,6 +65,7 @@ def test_an_exported_cloud_predicts_on_padded_graphs_and_has_the_risk_s_gradient
 
     gradient, predictions = nnx.jit(nnx.grad(risk, has_aux=True))(module)
     np.testing.assert_allclose(predictions, cloud.predict(small), atol=1e-6)
+    assert has_full_precision(jax.jit(lambda: module(padded)).lower().as_text())
     expected = jax.jit(problem.target.risk_gradient)(cloud.params)
     for found, wanted in zip(jax.tree.leaves(gradient), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(5 * found, wanted, atol=1e-6)

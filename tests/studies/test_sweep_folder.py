@@ -134,7 +134,9 @@ sys.exit("The limit was not reached.")
 @pytest.mark.skipif(os.name != "posix", reason="needs RLIMIT_FSIZE")
 def test_a_full_disk_raises_and_loses_nothing(tmp_path):
     first = sweep(lambda x: {"y": x}, {"x": [1]}, out=tmp_path)
-    assert subprocess.run([sys.executable, "-B", "-c", FULL_DISK, tmp_path]).returncode == 0
+    # A GPU's compiler writes files too.
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-B", "-c", FULL_DISK, tmp_path], env=environment, check=True)
     assert {path.name for path in tmp_path.iterdir()} == {"cells", "results.nc", "sweep.json"}
     xarray.testing.assert_identical(first, xarray.load_dataset(tmp_path / "results.nc"))
     assert sweep(never, {"x": [1, 2, 3]}, out=tmp_path)["y"].values.tolist() == [1, 2, 3]
