@@ -85,7 +85,7 @@ def checks(data: mf.GraphDataset) -> Iterator[tuple[str, Callable[[], Result]]]:
         cloud = few.cloud(few.initial_params(key, 4096))
         return relative(mf.gap.linear_response(few, cloud).terms, 10 * TRAJECTORY)
 
-    def replicates() -> Result:
+    def replicates(few: mf.Problem) -> Result:
         learner = mf.Langevin(
             num_particles=64, num_steps=30, step_size=0.1, skeleton_tolerance=None
         )
@@ -101,4 +101,5 @@ def checks(data: mf.GraphDataset) -> Iterator[tuple[str, Callable[[], Result]]]:
     yield "quadrature", lambda: solved("quadrature")
     yield "particle solver", lambda: solved("particles")
     yield "linear response", response
-    yield "vmapped replicates", replicates
+    yield "vmapped replicates", lambda: replicates(few)
+    yield "vmapped replicates, GIN", lambda: replicates(few.replace(model=gin(4, helpers=True)))

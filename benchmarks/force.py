@@ -59,7 +59,7 @@ def compare(
     data = mf.load(source)
     problem = mf.Problem(data, mf.GCN(), ALPHA)
     params = problem.initial_params(jax.random.key(0), num_particles)
-    force = Program(lambda forces, params: forces.at(jax.random.key(0), ALPHA).force(params))
+    force = Program(lambda forces, x: forces.at(jax.random.key(0), ALPHA).force(x), autotune=True)
     methods: dict[str, Callable[[], Any]] = {}
 
     def add(name: str, problem: mf.Problem, mesh: Any) -> None:

@@ -14,8 +14,7 @@ from mfgnn.arrays import is_traced, is_tracing
 from mfgnn.storage.folders import cache_folder
 
 _MAX_CACHE_BYTES = 2**28
-# Trying out kernels can take a GPU's compiler ten seconds for one program. Untuned, cuBLAS has
-# faster matrix products than Triton.
+# Without autotuning, cuBLAS also compiles sooner than Triton.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
@@ -25,7 +24,8 @@ class Program:
     A CPU gets its widest vectors. LLVM's optimisation level 1 compiles a third faster than the
     default, and the kernels run as fast. Level 0 suits a program that does little work.
 
-    A GPU's kernels are not autotuned, unless ``autotune`` or the user's ``XLA_FLAGS`` ask for it.
+    Autotuning takes a GPU seconds, which only a program that is run many times wins back. So it is
+    off, unless ``autotune`` or the user's ``XLA_FLAGS`` ask for it.
     """
 
     def __init__(

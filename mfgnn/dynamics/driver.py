@@ -41,7 +41,6 @@ from mfgnn.embedding.devices import replicate
 from mfgnn.embedding.tiles import tile_sizes
 from mfgnn.measure.cloud import ParticleCloud, TimeAverage
 from mfgnn.measure.problem import Problem
-from mfgnn.model.networks import Network
 from mfgnn.model.neuron import Initialiser, Params
 from mfgnn.status import Status
 from mfgnn.storage.settings import describe, is_described
@@ -319,9 +318,7 @@ class Simulation:
         schedule = steps.Schedule(keys, np.arange(length) < num_steps, alphas)
         forces, step_size = self.kernel.forces, np.float32(self.controller.step_size)
         arguments = state, schedule, step_size, self._padded_recorded
-        is_network = isinstance(self.problem.model, Network)
-        advance = steps.advance_replicas if is_network else steps.advance_autotuned
-        return advance(self.settings.integrator, forces, *arguments)
+        return steps.advance_replicas(self.settings.integrator, forces, *arguments)
 
     def _without_padding(self, predictions: jax.Array) -> np.ndarray:
         return np.asarray(predictions)[:, : len(self._recorded) * self.problem.num_outputs]

@@ -120,7 +120,7 @@ def init_replicas(
     return jax.vmap(init)(keys, params)
 
 
-@functools.partial(Program, static_argnames="integrator")
+@functools.partial(Program, autotune=True, static_argnames="integrator")
 def advance_replicas(
     integrator: Integrator,
     forces: Forces,
@@ -136,14 +136,6 @@ def advance_replicas(
 
     shared = schedule._replace(keys=None), step_size, recorded
     return _map_replicas(advance, forces, schedule.keys, state, state.params, *shared)
-
-
-# A user's neuron has many small matrix products, which autotuning makes faster on a GPU.
-advance_autotuned = Program(
-    advance_replicas.__wrapped__,  # type: ignore[attr-defined]
-    autotune=True,
-    static_argnames="integrator",
-)
 
 
 @Program

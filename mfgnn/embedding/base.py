@@ -109,7 +109,7 @@ class Embedding(abc.ABC):
 
 @pytree
 class _Subset(Embedding):
-    """Some rows of an embedding, which is evaluated whole. A row past its end gives zero."""
+    """Some rows of an embedding, which is evaluated whole. The row past its end gives zero."""
 
     whole: Embedding
     examples: Int[Array, " selected"]
@@ -153,14 +153,18 @@ def masked(slope: Slope) -> Slope:
 
 
 def gather_rows(values: jax.Array, rows: jax.Array) -> jax.Array:
-    """``values[rows]``, with zero for rows past the end."""
-    return jnp.take(values, rows, axis=0, mode="fill", fill_value=0)
+    """``values[rows]``, with zero for the row just past the end."""
+    return jnp.concatenate([values, jnp.zeros_like(values[:1])])[rows]
 
 
 def scatter_rows(values: jax.Array, rows: jax.Array, size: int) -> jax.Array:
-    """The inverse of `gather_rows`, for distinct rows."""
-    empty = jnp.zeros((size, *values.shape[rows.ndim :]), values.dtype)
-    return empty.at[rows].set(values, mode="drop")
+    """The inverse of `gather_rows`, for distinct rows.
+
+    A spare row keeps every index in bounds. With XLA's flag for deterministic operations, a GPU
+    writes a row that it should drop into the next entry of a ``vmap``.
+    """
+    empty = jnp.zeros((size + 1, *values.shape[rows.ndim :]), values.dtype)
+    return empty.at[rows].set(values)[:size]
 
 
 def equal_masses(params: Params) -> Masses:

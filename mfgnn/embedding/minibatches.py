@@ -90,11 +90,12 @@ class Windows(Embedding):
     def _map(self, function: Callable[[Embedding], jax.Array], params: Params) -> jax.Array:
         def put(table: jax.Array, window: Embedding, examples: jax.Array, mask: jax.Array) -> Any:
             rows = jnp.where(mask, examples, self.num_examples)
-            return table.at[rows].set(function(window).astype(table.dtype), mode="drop")
+            return table.at[rows].set(function(window).astype(table.dtype))
 
         one = self.rows.window(self.first[:1], self.sizes[:1], self.largest)
-        shape = (self.num_examples, *jax.eval_shape(function, one).shape[1:])
-        return self._fold(put, jnp.zeros(shape, jax.tree.leaves(params)[0].dtype), params)
+        # The last row is spare, as in `scatter_rows`.
+        shape = (self.num_examples + 1, *jax.eval_shape(function, one).shape[1:])
+        return self._fold(put, jnp.zeros(shape, jax.tree.leaves(params)[0].dtype), params)[:-1]
 
     def _fold(self, visit: Callable[..., Any], initial: Any, params: Params) -> Any:
         """Folds ``visit(result, window, its examples, which of them fit)`` over the windows."""

@@ -175,7 +175,7 @@ def _fit(
     return jax.tree.map(lambda leaf: np.asarray(leaf)[None], fit)
 
 
-@functools.partial(Program, static_argnames="mesh")
+@functools.partial(Program, autotune=True, static_argnames="mesh")
 def fit_variants(
     learner: Learner,
     problem: Problem,

@@ -147,7 +147,7 @@ class AdaptiveHMC:
         self.root = axes * widths @ axes.T
 
 
-@functools.partial(Program, static_argnums=(0, 8))
+@functools.partial(Program, autotune=True, static_argnums=(0, 8))
 def _compiled_move(
     density: Density, embedding: Embedding, dual_variables: Any, seed: Any, *arguments: Any
 ) -> Move:

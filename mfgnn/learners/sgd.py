@@ -1,6 +1,7 @@
 """Training by any optax optimiser, on minibatches of graphs."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Self
@@ -186,7 +187,7 @@ class SGD(Learner):
         return min(self.batch_size or num_graphs, num_graphs)
 
 
-@NestableProgram
+@functools.partial(NestableProgram, autotune=True)
 def _train(learner: SGD, target: Target, params: Params, key: jax.Array) -> Params:
     optimizer = optax.with_extra_args_support(learner.optimizer)
     num_graphs = len(target.labels)

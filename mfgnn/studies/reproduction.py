@@ -229,10 +229,9 @@ def _trainer(learner: SGD, mesh: Mesh | None) -> Any:
         return jax.lax.map(fit_one, jobs) if on_cpu else jax.vmap(fit_one)(jobs)
 
     if mesh is None:
-        return Program(fit_shard)
-    return Program(
-        jax.shard_map(fit_shard, mesh=mesh, in_specs=SPLIT, out_specs=SPLIT, check_vma=False)
-    )
+        return Program(fit_shard, autotune=True)
+    sharded = jax.shard_map(fit_shard, mesh=mesh, in_specs=SPLIT, out_specs=SPLIT, check_vma=False)
+    return Program(sharded, autotune=True)
 
 
 def _record(

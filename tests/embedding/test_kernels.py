@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import jraph
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import mfgnn as mf
 from mfgnn.compilation import temporary_bytes
+from mfgnn.embedding.base import gather_rows, scatter_rows
 from mfgnn.embedding.batches import Batches
 from mfgnn.embedding.embed import count_types, embed, embed_stacked
 from mfgnn.embedding.feature_map import FeatureMap
@@ -141,6 +143,23 @@ def test_a_selection_is_the_kernel_of_those_examples_and_ignores_its_padding(sma
     actual = found(KERNELS[kernel](model, small), 4)
     assert_close(actual[0], np.append(predictions, [0, 0]))
     assert_close(actual[1], gradient)
+
+
+@pytest.mark.parametrize("kernel", [embed, in_batches, in_windows])
+def test_the_empty_slots_of_one_cloud_do_not_reach_the_next_under_vmap(small, kernel):
+    embedding = kernel(mf.GCN(), small).select(np.arange(6), 4)
+    clouds = np.random.default_rng(0).normal(size=(3, 5, 4)).astype(np.float32)
+    together = jax.jit(jax.vmap(embedding.predict))(clouds)
+    assert_close(together, jax.jit(lambda: jax.lax.map(embedding.predict, clouds))())
+
+
+def test_empty_slots_take_no_index_out_of_bounds():
+    def there_and_back(values, rows):
+        return gather_rows(scatter_rows(values, rows, 3), rows)
+
+    checked = checkify.checkify(there_and_back, checkify.index_checks)
+    error, values = checked(jnp.arange(1.0, 5.0), jnp.array([2, 3, 0, 3]))
+    assert error.get() is None and values.tolist() == [1, 0, 3, 0]
 
 
 @pytest.mark.parametrize("kernel", [embed, in_batches])
