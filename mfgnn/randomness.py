@@ -15,12 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy.special
 
 from mfgnn.arrays import is_traced, materialised, namespace
 
 _THREEFRY = "threefry2x32"
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
+_SQRT_TWO = np.float32(math.sqrt(2))
 
 
 def fold_in(key_data: Any, numbers: Any) -> Any:
@@ -61,11 +63,16 @@ def bits(key: jax.Array, size: int) -> Any:
 
 
 def normal_like(key: jax.Array, params: Any) -> Any:
-    """``optax.tree.random_like`` of particles, as one kernel however many leaves they have."""
+    """``optax.tree.random_like`` of particles, as one kernel however many leaves they have.
+
+    For a NumPy array and a key that is not traced, it is computed on the host.
+    """
     leaves, structure = jax.tree.flatten(params)
     is_usual = all(x.dtype == "float32" and x.ndim and x.size < 2**32 for x in leaves)
     if not (is_usual and _is_threefry(key) and len({len(leaf) for leaf in leaves}) == 1):
         return optax.tree.random_like(key, params)
+    if isinstance(params, np.ndarray) and not is_traced(data := data_of(key)):
+        return normal_on_host(fold_in(data, 0), params.shape)
     widths = np.array([math.prod(leaf.shape[1:]) for leaf in leaves])
     keys = fold_in(jax.random.key_data(key), np.arange(len(leaves)))
     if len(leaves) == 1:
@@ -81,20 +88,34 @@ def normal_like(key: jax.Array, params: Any) -> Any:
     return jax.tree.unflatten(structure, shaped)
 
 
+def normal_on_host(key_data: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """``jax.random.normal`` in float32, up to the rounding of the inverse error function."""
+    uniform = _uniform(key_data, np.arange(math.prod(shape), dtype="uint32"))
+    return (_SQRT_TWO * scipy.special.erfinv(uniform)).reshape(shape)
+
+
 @jax.jit
 def _normal(key_data: jax.Array, positions: jax.Array) -> jax.Array:
     """The entries of ``jax.random.normal`` at these positions of its flattened result."""
+    return materialised(_SQRT_TWO * jax.lax.erf_inv(materialised(_uniform(key_data, positions))))
+
+
+def _uniform(key_data: Any, positions: Any) -> Any:
+    """The draws on (−1, 1) behind those entries, in NumPy or JAX."""
     first, second = _threefry(key_data[..., 0], key_data[..., 1], positions)
     # Random bits under the exponent of 1 are uniform on [1, 2).
     mantissa = (first ^ second) >> 9 | np.float32(1).view("uint32")
     low = np.nextafter(np.float32(-1), np.float32(0))
-    uniform = materialised(jnp.maximum((mantissa.view("float32") - 1) * (1 - low) + low, low))
-    return materialised(np.float32(math.sqrt(2)) * jax.lax.erf_inv(uniform))
+    return namespace(positions).maximum((mantissa.view("float32") - 1) * (1 - low) + low, low)
+
+
+def uses_default_scheme() -> bool:
+    """Whether JAX derives its bits from a Threefry key as this module does."""
+    return jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
 
 
 def _is_threefry(key: jax.Array) -> bool:
-    is_default_scheme = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-    return is_default_scheme and str(jax.random.key_impl(key)) == _THREEFRY
+    return uses_default_scheme() and str(jax.random.key_impl(key)) == _THREEFRY
 
 
 @np.errstate(over="ignore")

@@ -7,8 +7,9 @@ devices changes a run. The keys come from the host as key data, which saves comp
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +27,13 @@ from mfgnn.dynamics.trapping import sampled_outputs
 from mfgnn.embedding.devices import SPLIT, WHOLE, gather, map_particles
 from mfgnn.embedding.tiles import map_tiles, pad_particles, particles_per_tile
 from mfgnn.model.neuron import Initialiser, Params, count_particles
-from mfgnn.randomness import as_key, fold_in
+from mfgnn.model.priors import Gaussian, like
+from mfgnn.model.user_code import is_user_defined
+from mfgnn.randomness import as_key, fold_in, normal_on_host, uses_default_scheme
 
 _MAX_PREDICTIONS = 256
+# NumPy draws this many normal numbers in about 20 ms. A call costs about as much as 2¹³ of them.
+_MAX_HOST_DRAWS, _HOST_CALL_COST = 2**18, 2**13
 
 
 class Schedule(NamedTuple):
@@ -111,11 +116,26 @@ def take_steps(
     )
 
 
-@functools.partial(Program, level=0, static_argnums=(0, 1, 4))
 def init_replicas(
     initialiser: Initialiser, integrator: Integrator, keys: Any, params: Params, num_particles: int
 ) -> Any:
-    """`init_state` of every replica."""
+    """`init_state` of every replica. NumPy draws a small Gaussian start, which saves compiling."""
+    prior, shape = initialiser.prior, (num_particles, initialiser.size)
+    is_plain = initialiser.init is None and type(prior) is Gaussian and uses_default_scheme()
+    is_small = len(keys) * max(math.prod(shape), _HOST_CALL_COST) <= _MAX_HOST_DRAWS
+    if is_user_defined(integrator) or not (is_plain and is_small):
+        return _init_on_device(initialiser, integrator, keys, params, num_particles)
+    if params is None:
+        draws = np.stack([normal_on_host(own[0], shape) for own in keys])
+        params = like(cast(Gaussian, prior).std, draws) * draws
+    states = [integrator.init(as_key(own[1]), params[index]) for index, own in enumerate(keys)]
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *states)
+
+
+@functools.partial(Program, level=0, static_argnums=(0, 1, 4))
+def _init_on_device(
+    initialiser: Initialiser, integrator: Integrator, keys: Any, params: Params, num_particles: int
+) -> Any:
     init = functools.partial(init_state, initialiser, integrator, num_particles=num_particles)
     return jax.vmap(init)(keys, params)
 

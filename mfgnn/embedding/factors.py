@@ -17,8 +17,9 @@ from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.model.activations import values_and_slopes
 from mfgnn.model.networks import Network, NodeEmbeddings, activate_on_host, activation_of
 
-# Up to this dimension, products written out by hand fuse with the activation and beat a matmul.
-FUSED_DIMENSION = 4
+# Up to these dimensions, products written out by hand fuse with the activation and beat a matmul:
+# u·z, and the sums over the types for each entry of u.
+WRITTEN_OUT_DIMENSION, FUSED_DIMENSION = 8, 4
 # A sparse entry costs about as much as this many dense ones.
 _SPARSE_COST = 24
 # Activations in one tile on the host: a megabyte, which stays in a core's cache.
@@ -232,7 +233,7 @@ def inner_products(
     left: Float[Array, "dim rows"], right: Float[Array, "dim columns"]
 ) -> Float[Array, "rows columns"]:
     """leftᵀ·right."""
-    if len(left) > FUSED_DIMENSION:
+    if len(left) > WRITTEN_OUT_DIMENSION:
         return matmul(transposed(left), right)
     first, *rest = (column[:, None] * row for column, row in zip(left, right, strict=True))
     return sum(rest, first)

@@ -12,6 +12,7 @@ from mfgnn.arrays import is_traced, materialised, matmul, pytree, static
 from mfgnn.embedding.base import Embedding, Masses, Outputs, PerExample, Slope, squeeze_outputs
 from mfgnn.embedding.factors import (
     FUSED_DIMENSION,
+    WRITTEN_OUT_DIMENSION,
     DensePooling,
     Factors,
     Pooling,
@@ -144,7 +145,7 @@ class FeatureMap(Embedding):
         # The vector units run along the last axis, so the longer one goes there.
         particles_last |= len(hidden) >= self.cost
         sides = [self.types, transposed(hidden)]
-        if particles_last and len(self.types) <= FUSED_DIMENSION:
+        if particles_last and len(self.types) <= WRITTEN_OUT_DIMENSION:
             # Or every type would read the particles with a stride.
             sides[1] = materialised(sides[1])
         inputs = inner_products(*(sides if particles_last else sides[::-1]))

@@ -10,6 +10,7 @@ References:
 """
 
 import math
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -48,6 +49,10 @@ _JITTER = 0.25
 _ERROR_RATIO = 30
 # Types that add less than this are float32 noise.
 _ROUNDING = 3e-7
+
+# The candidate types depend only on the kernel, so every fit to it shares them.
+_CANDIDATES: weakref.WeakKeyDictionary[Embedding, dict[int, np.ndarray]]
+_CANDIDATES = weakref.WeakKeyDictionary()
 
 
 def compress(
@@ -118,7 +123,10 @@ def _skeletons(
     if not budget.ranks:
         return
     generator, model = np.random.default_rng(0), factors.model
-    candidates = _farthest_points(np.asarray(factors.types), budget.num_candidates, generator)
+    known = _CANDIDATES.setdefault(exact, {})
+    if (count := budget.num_candidates) not in known:
+        known[count] = _farthest_points(np.asarray(factors.types), count)
+    candidates = known[count]
     hidden = _perturbed(params, candidates.shape[1], budget.num_particles, generator)
     values = features(model, hidden, candidates).astype(np.float64)
     order, residuals = _pivoted_cholesky(values[:1024])
@@ -186,9 +194,9 @@ def _outputs(exact: Embedding, params: np.ndarray) -> np.ndarray:
         return host_outputs(exact, params)
 
 
-def _farthest_points(points: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
+def _farthest_points(points: np.ndarray, count: int) -> np.ndarray:
     """Farthest-point sampling, which covers the rare types too: others would be extrapolated."""
-    pool = _CANDIDATE_POOL
+    pool, generator = _CANDIDATE_POOL, np.random.default_rng(0)
     if len(points) > 8 * pool:
         # The extremes of millions of nodes are too rare to be worth the rank that they take.
         points = points[generator.integers(len(points), size=8 * pool)]
