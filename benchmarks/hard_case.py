@@ -1,7 +1,8 @@
 """The time until the predictions are within 0.02 rms on a stiff problem, with compilation.
 
 Each rival gets short trials of its settings, and then with the best of them up to fifty times the
-solver's time. Its estimate at any time is the mean over the last two thirds of its run.
+solver's time. Its estimate at any time is the mean over the last two thirds of its run. If that
+arrives, a run of the length that it needed is timed from an empty cache.
 """
 
 import functools
@@ -9,8 +10,7 @@ import itertools
 import math
 import statistics
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,7 @@ MODEL = mf.GCN(
     output_bound=None,
 )
 REFERENCE_TOLERANCE, SEEDS = 3e-3, 3
-SIMULATE_WIDTHS = (16, 64, 256, 1024)
+SIMULATE_WIDTHS = (64, 256, 1024, 4096, 16_384)
 SGLD_WIDTHS, SGLD_STEPS, SGLD_NODES = (32, 128), (1e-5, 3e-5, 1e-4), (2560, 10240)
 # The steps of the shortest runs. Longer ones take a multiple.
 SIMULATE_LENGTH, SGLD_LENGTH = 100, 768
@@ -47,8 +47,9 @@ class Course(NamedTuple):
     seconds: float
 
 
-Method = Callable[[int], Course]
-"""Runs for this multiple of its shortest length."""
+class Method(Protocol):
+    def __call__(self, stride: int, *, only_result: bool = False) -> Course:
+        """Runs for this multiple of its shortest length. It may leave out all but its result."""
 
 
 def hard_problem(data: mf.GraphDataset) -> mf.Problem:
@@ -103,14 +104,26 @@ def race(source: str, exact: np.ndarray, seconds: float, quick: bool) -> list[di
             trials[settings] = _errors(course, exact)[-1], stride / course.seconds
         best = min(trials, key=lambda settings: trials[settings][0])
         stride = round(trials[best][1] * seconds * (0.1 if quick else PATIENCE))
-        jax.clear_caches()
-        course = methods[best](max(stride, 1))
-        errors = _errors(course, exact)
-        last = int(np.argmax(errors <= GOAL)) if errors.min() <= GOAL else len(errors) - 1
-        needed = course.seconds * (last + 1) / len(errors)
-        row = {"method": name, "settings": best, "seconds": needed, "error": errors[last]}
-        rows.append(row | {"arrived": bool(errors[last] <= GOAL)})
+        seconds_needed, error = _arrival(methods[best], max(stride, 1), exact)
+        row = {"method": name, "settings": best, "seconds": seconds_needed, "error": error}
+        rows.append(row | {"arrived": error <= GOAL})
     return rows
+
+
+def _arrival(method: Method, longest: int, exact: np.ndarray) -> tuple[float, float]:
+    """The seconds and the error of a run that just meets the goal, or else of the longest."""
+    jax.clear_caches()
+    course = method(longest)
+    errors = _errors(course, exact)
+    if errors.min() <= GOAL:
+        stride = math.ceil(longest * (np.argmax(errors <= GOAL) + 1) / len(errors))
+        while stride < longest:
+            jax.clear_caches()
+            result = method(stride, only_result=True)
+            if (error := float(_errors(result, exact)[-1])) <= GOAL:
+                return result.seconds, error
+            stride = math.ceil(1.2 * stride)
+    return course.seconds, float(errors[-1])
 
 
 def _stride(method: Method, seconds: float) -> int:
@@ -127,12 +140,14 @@ def _errors(course: Course, exact: np.ndarray) -> np.ndarray:
 
 
 def _simulate(problem: mf.Problem, width: int) -> Method:
-    def run(stride: int) -> Course:
+    def run(stride: int, *, only_result: bool = False) -> Course:
         options = {"num_particles": width, "num_steps": SIMULATE_LENGTH * stride, "progress": False}
-        seconds, result = timed(
-            lambda: mf.simulate(problem, key=jax.random.key(0), observe=observe, **options)
-        )
-        return Course(np.asarray(result.history.observed), seconds)
+        simulate = functools.partial(mf.simulate, problem, key=jax.random.key(0), **options)
+        if only_result:
+            seconds, predictions = timed(lambda: problem.predict(simulate().averaged)[None])
+        else:
+            seconds, predictions = timed(lambda: simulate(observe=observe).history.observed)
+        return Course(np.asarray(predictions), seconds)
 
     def observe(cloud: mf.ParticleCloud) -> jax.Array:
         return cloud.predict(problem.embedding)
@@ -146,7 +161,7 @@ def _sgld(problem: mf.Problem, width: int, step_size: float, batch_nodes: int) -
     batches = sgld.real(data, batch_nodes, embedded)
     shape = (SGLD_LENGTH, width, embedded.shape[1] + 1)
 
-    def run(stride: int) -> Course:
+    def run(stride: int, *, only_result: bool = False) -> Course:
         order = sgld.epochs(batches, shape[0] * stride, 0)
         course = jax.random.key(0), ALPHA, step_size, stride, shape
         seconds, clouds = timed(lambda: sgld.chain(losses, batches, order, *course))

@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 
 from mfgnn.arrays import count_bytes
 from mfgnn.dynamics.settings import SAMPLE_INTERVAL, Settings, Start
+from mfgnn.embedding.devices import count_devices
 from mfgnn.embedding.skeleton import fit_bytes
 from mfgnn.embedding.tiles import BYTES_PER_ACTIVATION
 from mfgnn.measure.problem import Problem
@@ -43,7 +44,7 @@ def estimate_memory(
     problem: Problem, settings: Settings, start: Start, mesh: Mesh | None
 ) -> Memory:
     """The peak memory of one process of a run."""
-    devices, local_devices = (1, 1) if mesh is None else (mesh.size, len(mesh.local_devices))
+    devices, local_devices = count_devices(mesh)
     cloud = start.total_particles * _particle_bytes(problem)
     stored = min(averaged_capacity(problem, settings, start), settings.limit // SAMPLE_INTERVAL + 1)
     embedding, model = problem.embedding, problem.model

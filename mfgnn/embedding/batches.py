@@ -30,7 +30,7 @@ from mfgnn.embedding.base import (
 from mfgnn.embedding.factors import Factors, SparsePooling, readout_weights
 from mfgnn.embedding.feature_map import FeatureMap
 from mfgnn.embedding.neurons import JraphBatch, padded_batch
-from mfgnn.embedding.tiles import sum_over
+from mfgnn.embedding.tiles import sum_over, tile_sizes
 from mfgnn.model.networks import Network, kernel_model
 from mfgnn.model.neuron import Model, Params
 
@@ -108,7 +108,8 @@ class Batches(Embedding):
 
     def _sum(self, function: Callable[..., Params], *rows: jax.Array) -> Params:
         in_slots = [gather_rows(values, self.examples) for values in rows]
-        return sum_over(lambda entry: function(*entry), (self.batches, *in_slots))
+        at_once = 1 if self.has_factors else tile_sizes().concurrent_batches
+        return sum_over(lambda entry: function(*entry), (self.batches, *in_slots), at_once=at_once)
 
 
 class Packing(NamedTuple):
@@ -158,7 +159,8 @@ def pack(sizes: np.ndarray, capacity: int) -> Packing:
 def pack_evenly(sizes: np.ndarray, capacity: int) -> Packing:
     """`pack`, in the smallest padded size that needs no more batches. It leaves a node spare."""
     total = sizes.sum() + 1
-    num_batches = math.ceil(total / (_FILLED * capacity))
+    if (num_batches := math.ceil(total / (_FILLED * capacity))) > 1:
+        num_batches += -num_batches % tile_sizes().concurrent_batches
     return pack(sizes, padded_size(math.ceil(total / (_FILLED * num_batches))) - 1)
 
 
@@ -192,11 +194,11 @@ def jraph_batches(
     """Jraph batches that hold at least ``capacity`` nodes and edges, in one of a few shapes."""
     node_batch, node_position = packing.positions(graphs.n_node)
     edge_batch, edge_position = packing.positions(graphs.n_edge)
-    examples = packing.examples
     # jraph's padding graph needs a slot, a node and an edge of its own.
-    spare_slots = padded_size(examples.shape[1] + 1) - 1 - examples.shape[1]
-    examples = np.pad(examples, ((0, 0), (0, spare_slots)), constant_values=len(packing.batch))
-    n_node, n_edge = (np.pad(sizes, (0, 1))[examples] for sizes in (graphs.n_node, graphs.n_edge))
+    num_slots = packing.slot.max() + 1
+    spare = (0, 0), (0, padded_size(int(num_slots) + 1) - 1 - num_slots)
+    examples = np.pad(packing.examples, spare, constant_values=len(packing.batch))
+    n_node, n_edge = (np.pad(packing.table(x), spare) for x in (graphs.n_node, graphs.n_edge))
     num_nodes = padded_size(max(int(n_node.sum(axis=1).max()) + 1, capacity[0]))
     num_edges = padded_size(max(int(n_edge.sum(axis=1).max()) + 1, capacity[1]))
 

@@ -62,6 +62,11 @@ def mesh_for_linear_algebra(mesh: Mesh | None) -> Mesh | None:
     return flatten_mesh(Mesh(devices, (AXIS,))) if jax.process_count() == 1 else None
 
 
+def count_devices(mesh: Mesh | None) -> tuple[int, int]:
+    """The number of all devices, and of those of this process."""
+    return (1, 1) if mesh is None else (mesh.size, len(mesh.local_devices))
+
+
 def _usable_cores() -> int:
     usable = getattr(os, "sched_getaffinity", None)
     return len(usable(0)) if usable else os.cpu_count() or 1

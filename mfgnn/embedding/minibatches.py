@@ -24,6 +24,7 @@ from mfgnn.embedding.neurons import JraphBatch, padded_batch, with_spare_row
 from mfgnn.embedding.tiles import tile_sizes
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.batches import offsets
+from mfgnn.model.message_passing import membership
 from mfgnn.model.networks import Network, kernel_model
 from mfgnn.model.neuron import Model, Params, count_particles
 
@@ -253,10 +254,8 @@ def _concatenate_runs(
     first: Int[Array, " slots"], sizes: Int[Array, " slots"], capacity: int
 ) -> tuple[Bool[Array, "slots capacity"], Int[Array, " capacity"]]:
     """Puts runs of rows side by side: which run owns each position, and the row that goes there."""
-    positions = jnp.arange(capacity, dtype=jnp.int32)
-    stops = jnp.cumsum(sizes)
-    member = (positions >= (stops - sizes)[:, None]) & (positions < stops[:, None])
-    return member, positions + _of_owner(member, first - (stops - sizes))
+    member, starts = membership(sizes, capacity), jnp.cumsum(sizes) - sizes
+    return member, jnp.arange(capacity, dtype=jnp.int32) + _of_owner(member, first - starts)
 
 
 def _of_owner(member: Bool[Array, "slots capacity"], values: Int[Array, " slots"]) -> jax.Array:

@@ -19,6 +19,8 @@ class TileSizes(NamedTuple):
     """Activations that are worth storing from the prediction to the pullback."""
     batch_nodes: int
     """Nodes in one batch of whole graphs."""
+    concurrent_batches: int
+    """Batches of a user's neuron in one pass of a loop, which a CPU gives to different threads."""
     window_graphs: int
     """Graphs of typical size in one window of a minibatch, at most."""
     part_nodes: int
@@ -33,6 +35,7 @@ _CPU = TileSizes(
     tile=2**17,
     stored=2**21,
     batch_nodes=256,
+    concurrent_batches=2,
     window_graphs=16,
     part_nodes=2**10,
     dispatched=2**26,
@@ -43,6 +46,7 @@ _ACCELERATOR = TileSizes(
     tile=2**26,
     stored=2**27,
     batch_nodes=2**14,
+    concurrent_batches=1,
     window_graphs=128,
     part_nodes=2**15,
     dispatched=2**36,
@@ -103,12 +107,12 @@ def sum_tiles(
     return sum_over(lambda tile: function(*tile), tiles)
 
 
-def sum_over(function: Callable[[Any], Any], stacked: Any) -> Any:
-    """Adds up a function over the leading axis of a pytree, one entry at a time."""
+def sum_over(function: Callable[[Any], Any], stacked: Any, *, at_once: int = 1) -> Any:
+    """Adds up a function over the leading axis of a pytree, so many entries at a time."""
     shapes = jax.eval_shape(lambda: function(jax.tree.map(lambda leaf: leaf[0], stacked)))
     zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
 
     def add(total: Any, entry: Any) -> tuple[Any, None]:
         return jax.tree.map(jnp.add, total, function(entry)), None
 
-    return jax.lax.scan(add, zeros, stacked)[0]
+    return jax.lax.scan(add, zeros, stacked, unroll=at_once)[0]

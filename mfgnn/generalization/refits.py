@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from mfgnn.arguments import count, optional
 from mfgnn.arrays import float64_device, pytree, take, to_host
 from mfgnn.compilation import Program
-from mfgnn.embedding.devices import gather, map_particles, mesh_for_linear_algebra
+from mfgnn.embedding.devices import count_devices, gather, map_particles, mesh_for_linear_algebra
 from mfgnn.errors import InputError
 from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.learners.base import Fit, Learner, runs_on_host
@@ -237,7 +237,7 @@ def _fitting_batch_size(
 
     The usual size is reduced until the compiled fit needs at most a quarter of the memory.
     """
-    devices, local_devices = (1, 1) if mesh is None else (mesh.size, len(mesh.local_devices))
+    devices, local_devices = count_devices(mesh)
     usual = max(_CPU_BATCH // devices, 1) if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH
     size = min(given or usual, math.ceil(num_fits / devices))
     per_fit = _bytes_per_fit(make_batch(size * devices))

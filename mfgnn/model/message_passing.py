@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import jraph
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from mfgnn.arguments import choose
 from mfgnn.arrays import matmul, pytree
@@ -87,11 +87,10 @@ def pool(values: jax.Array, graphs: jraph.GraphsTuple, reduction: str = "mean") 
         One row for each graph, with zero for a graph without nodes.
     """
     values, reduction = _node_values(values, graphs), choose("reduction", reduction, _REDUCTIONS)
-    sizes, nodes = jnp.asarray(graphs.n_node), jnp.arange(len(values))
-    stops = jnp.cumsum(sizes)
+    sizes = jnp.asarray(graphs.n_node)
     if reduction != "max" and len(sizes) <= _MAX_DENSE_GRAPHS:
-        member = (nodes >= (stops - sizes)[:, None]) & (nodes < stops[:, None])
-        sums = matmul(member.astype(values.dtype), values.reshape(len(values), -1))
+        member = membership(sizes, len(values)).astype(values.dtype)
+        sums = matmul(member, values.reshape(len(values), -1))
         sums = sums.reshape(len(sizes), *values.shape[1:])
     else:
         owners = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=len(values))
@@ -99,6 +98,12 @@ def pool(values: jax.Array, graphs: jraph.GraphsTuple, reduction: str = "mean") 
             return _segment_max(values, owners, len(sizes))
         sums = jax.ops.segment_sum(values, owners, len(sizes), indices_are_sorted=True)
     return sums if reduction == "sum" else _scaled(sums, _reciprocal(sizes.astype(values.dtype)))
+
+
+def membership(sizes: Int[Array, " runs"], length: int) -> Bool[Array, "runs length"]:
+    """Which of so many positions belong to each of consecutive runs, as nodes do to graphs."""
+    positions, stops = jnp.arange(length, dtype=jnp.int32), jnp.cumsum(sizes)
+    return (positions >= (stops - sizes)[:, None]) & (positions < stops[:, None])
 
 
 @pytree
@@ -141,6 +146,11 @@ def neighbour_table(graphs: jraph.GraphsTuple) -> NeighbourTable:
     batch, edge = np.nonzero(senders != receivers)
     node, neighbour, given = senders[batch, edge], receivers[batch, edge], edge_weights(graphs)
     weight = np.ones(len(edge)) if given is None else np.atleast_2d(given)[batch, edge]
+    node, neighbour, weight = (
+        node.astype("int32"),
+        neighbour.astype("int32"),
+        weight.astype("float32"),
+    )
     rank = _rank_among_equals(batch * num_nodes + node)
 
     def most_others(degree: int) -> int:
@@ -151,7 +161,7 @@ def neighbour_table(graphs: jraph.GraphsTuple) -> NeighbourTable:
 
     def laid_out(values: np.ndarray, where: np.ndarray, *places: tuple[np.ndarray, int]) -> Any:
         indices, shape = zip(*places, strict=True)
-        table = np.zeros((len(senders), *shape), np.float32 if values is weight else np.int32)
+        table = np.zeros((len(senders), *shape), values.dtype)
         table[(batch[where], *indices)] = values[where]
         return table.reshape(*leading, *shape)
 
