@@ -96,4 +96,6 @@ def test_a_chunk_and_its_check_lower_for_accelerators_without_callbacks(
     name = platform.replace("gpu", "cuda")
     text = jax.export.export(jax.jit(program), platforms=[name])().mlir_module()
     assert "stablehlo.while" in text and has_full_precision(text)
+    # A factorisation of many replicas on every CPU device could deadlock.
+    assert not re.search(r"custom_call @(Eigh|\w*syev)", text)
     assert not re.search(r"custom_call @\w*callback|stablehlo\.(send|recv)", text)
