@@ -1,11 +1,13 @@
 """The results of the default device, against those of the CPU."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import hard_case
 import jax
 import numpy as np
 from timing import in_new_process
@@ -16,6 +18,8 @@ from mfgnn.compilation import Program
 
 # The same sums in another order, and the same noise through some steps of the dynamics.
 ROUNDING, TRAJECTORY = 1e-4, 1e-3
+# A gap from two samples of one measure.
+SAMPLED = 1e-2
 # A solver's result may differ by this many of its own estimated errors.
 ERRORS = 4
 
@@ -85,6 +89,12 @@ def checks(data: mf.GraphDataset) -> Iterator[tuple[str, Callable[[], Result]]]:
         cloud = few.cloud(few.initial_params(key, 4096))
         return relative(mf.gap.linear_response(few, cloud).terms, 10 * TRAJECTORY)
 
+    def stiff_response() -> Result:
+        # Its covariance is a small difference of long sums.
+        stiff = mf.Problem(data, dataclasses.replace(hard_case.MODEL, intercept=300.0), 10.0)
+        solution = mf.solve_gibbs(stiff, method="particles", key=key, progress=False)
+        return relative(mf.gap.linear_response(stiff, solution.measure).value, SAMPLED)
+
     def replicates(few: mf.Problem) -> Result:
         learner = mf.Langevin(
             num_particles=64, num_steps=30, step_size=0.1, skeleton_tolerance=None
@@ -101,5 +111,6 @@ def checks(data: mf.GraphDataset) -> Iterator[tuple[str, Callable[[], Result]]]:
     yield "quadrature", lambda: solved("quadrature")
     yield "particle solver", lambda: solved("particles")
     yield "linear response", response
+    yield "linear response, stiff", stiff_response
     yield "vmapped replicates", lambda: replicates(few)
     yield "vmapped replicates, GIN", lambda: replicates(few.replace(model=gin(4, helpers=True)))

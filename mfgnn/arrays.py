@@ -14,6 +14,9 @@ import threadpoolctl
 Class = TypeVar("Class", bound=type)
 State = TypeVar("State")
 
+# For `blocked_matmul`: the terms of a block, unless the sums of all blocks would be too many.
+_BLOCK_LENGTH, _MAX_PARTIAL_SUMS = 256, 2**26
+
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
     """A field that is part of a pytree's structure and not one of its leaves."""
@@ -155,6 +158,25 @@ def matmul(left: Any, right: Any) -> Any:
     if left.ndim == 2 and right.ndim <= 2 and len(left) == 1:
         return matmul(left[0], right)[None]
     return jnp.matmul(left, right, precision=matmul_precision())
+
+
+def blocked_matmul(left: Any, right: Any) -> Any:
+    """`matmul` with a matrix of very many rows, accurate on every device.
+
+    A GPU may add all terms to one float32 total in turn, and then loses hundreds of times more to
+    rounding than a CPU, which adds them in blocks. A stiff covariance needs those digits.
+    """
+    size, columns = right.shape
+    count = min(size // _BLOCK_LENGTH, _MAX_PARTIAL_SUMS * size // max(left.size * columns, 1))
+    if count < 2 or namespace(left, right) is np or jax.default_backend() == "cpu":
+        return matmul(left, right)
+    count = next_power_of_two(count + 1) // 2
+    end = size - size % count
+    rows = left[..., :end].reshape(-1, count, end // count).swapaxes(0, 1)
+    sums = matmul(rows, right[:end].reshape(count, -1, columns))
+    # Without the barrier, XLA would join the blocks into one product again.
+    total = jax.lax.optimization_barrier(sums).sum(axis=0).reshape(*left.shape[:-1], columns)
+    return total if end == size else total + matmul(left[..., end:], right[end:])
 
 
 def single_threaded_blas() -> contextlib.AbstractContextManager:

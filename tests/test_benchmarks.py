@@ -32,14 +32,9 @@ def benchmark(folder, *sections):
 
 def test_the_command_writes_its_results_and_all_methods_compute_one_gradient(tmp_path):
     rows = benchmark(tmp_path, "force")["force"]
-    assert {row["method"] for row in rows} == {
-        "exact",
-        "exact, XLA's tanh",
-        "exact, fused",
-        "skeleton",
-        "autodiff",
-        "jraph",
-    }
+    on_cpu = jax.default_backend() == "cpu"
+    forms = {"exact, XLA's tanh", "exact, fused"} if on_cpu else {"exact, stored"}
+    assert {row["method"] for row in rows} == {"exact", "skeleton", "autodiff", "jraph"} | forms
     assert all(row["error"] < 1e-3 for row in rows)
     assert {"results.md", "figure.png"} <= {path.name for path in tmp_path.iterdir()}
 
@@ -89,7 +84,8 @@ def test_sgld_has_the_risk_of_the_hard_problem(small):
     problem = hard_case.hard_problem(small)
     params = problem.initial_params(jax.random.key(0), 8)
     batch = sgld.real(small, None, embed_nodes(problem.model, small))
-    losses = hard_case.losses(params, *(array[0] for array in batch.arrays))
+    with jax.default_matmul_precision("highest"):
+        losses = hard_case.losses(params, *(array[0] for array in batch.arrays))
     np.testing.assert_allclose(losses.mean(), problem.risk(problem.cloud(params)), rtol=1e-5)
 
 

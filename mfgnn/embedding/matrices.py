@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from mfgnn.arrays import is_traced, is_tracing, matmul, namespace, pytree, static
+from mfgnn.arrays import blocked_matmul, is_traced, is_tracing, matmul, namespace, pytree, static
 from mfgnn.compilation import NestableProgram, Program
 from mfgnn.embedding.base import Embedding, squeeze_outputs
 from mfgnn.embedding.devices import gather, map_particles, shard
@@ -251,7 +251,7 @@ class _StoredMatrix(FeatureMatrix):
         return self.from_points[-1].shape[-1], self.from_points[0].shape[-2]
 
     def matvec(self, weights: Any) -> Any:
-        return functools.reduce(matmul, self.from_points, weights)
+        return functools.reduce(blocked_matmul, self.from_points, weights)
 
     def rmatvec(self, coefficients: Any) -> Any:
         return functools.reduce(matmul, self.to_points, coefficients)
@@ -259,12 +259,12 @@ class _StoredMatrix(FeatureMatrix):
     def squares(self, weights: Any) -> Any:
         if len(self.from_points) == 2:
             values, pooling = self.from_points
-            moments = matmul(self.to_points[-1] * weights, values)
+            moments = blocked_matmul(self.to_points[-1] * weights, values)
             return (pooling * matmul(moments, pooling)).sum(axis=0)
         (matrix,) = self.from_points
         if namespace(matrix, weights) is np:
             return np.einsum("p,pi,pi->i", weights, matrix, matrix)
-        return matmul(weights, matrix**2)
+        return blocked_matmul(weights, matrix**2)
 
 
 @pytree
@@ -280,13 +280,13 @@ class _TiledMatrix(FeatureMatrix):
         return self.mean.size, count_particles(self.params)
 
     def matvec(self, weights: jax.Array) -> jax.Array:
-        return self._sum(lambda rows, weights: matmul(weights.T, rows), weights.T)
+        return self._sum(lambda rows, weights: blocked_matmul(weights.T, rows), weights.T)
 
     def rmatvec(self, coefficients: jax.Array) -> jax.Array:
         return map_tiles(lambda x: matmul(self._rows(x), coefficients.T), self.params, self._tile).T
 
     def squares(self, weights: jax.Array) -> jax.Array:
-        return self._sum(lambda rows, weights: matmul(weights, rows**2), weights)
+        return self._sum(lambda rows, weights: blocked_matmul(weights, rows**2), weights)
 
     @property
     def _tile(self) -> int:
@@ -326,7 +326,7 @@ class _Rows(FeatureMatrix):
         return self.rows.shape[-1], self.rows.shape[-2]
 
     def matvec(self, weights: jax.Array) -> jax.Array:
-        return matmul(weights, self.rows)
+        return blocked_matmul(weights, self.rows)
 
     def rmatvec(self, coefficients: jax.Array) -> jax.Array:
         return matmul(self.rows, coefficients.T).T

@@ -108,11 +108,17 @@ class JraphBatch(Embedding):
 def _particle_bytes(structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]) -> int:
     """The temporaries of one particle's gradient, as the compiler reports them."""
     batch = jax.tree.unflatten(structure, shapes)
-    params = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct((_MEASURED_PARTICLES, *leaf.shape), leaf.dtype),
-        particle_template(batch.model, batch.graphs.nodes.shape[-1]),
-    )
-    return temporary_bytes(JraphBatch.squared_gradients, batch, params) // _MEASURED_PARTICLES
+    template = particle_template(batch.model, batch.graphs.nodes.shape[-1])
+
+    def measured(count: int) -> int:
+        params = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), template)
+        return temporary_bytes(JraphBatch.squared_gradients, batch, params)
+
+    total = measured(_MEASURED_PARTICLES)
+    if jax.default_backend() != "cpu":
+        # The difference leaves out the libraries' workspace, which is tens of megabytes.
+        total = measured(2 * _MEASURED_PARTICLES) - total
+    return total // _MEASURED_PARTICLES
 
 
 def node_batch(model: Model, data: NodeDataset) -> JraphBatch:

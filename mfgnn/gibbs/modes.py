@@ -114,6 +114,8 @@ class NarrowModes(NamedTuple):
     """Marks those that carry mass where the rule has no points."""
 
 
+# Under a trace, a GPU would round its many small products to TensorFloat-32.
+@jax.default_matmul_precision("highest")
 def find_narrow_modes(
     marginal: Marginal,
     min_mass: float,

@@ -189,7 +189,7 @@ def test_messages_name_the_cause(easy):
     tiny = simulate(problem, step_size=1e-9, num_steps=300)
     assert "step size is too small" in tiny.message and "nan" not in tiny.message
     assert "too few steps" in simulate(problem, num_steps=30).message
-    huge = mf.Problem(paths(np.random.default_rng(0), 1e30, 2), mf.GCN(), 30.0)
+    huge = mf.Problem(paths(np.random.default_rng(0), 1e30, 2), mf.GCN(activation="relu"), 30.0)
     with pytest.warns(mf.ConvergenceWarning, match="overflows float32.*Scale the features"):
         run = simulate(huge)
     assert (run.status, run.num_steps) == ("diverged", 0)

@@ -10,6 +10,7 @@ import pytest
 from jax.experimental import checkify
 
 import mfgnn as mf
+from mfgnn.arrays import blocked_matmul, matmul
 from mfgnn.compilation import temporary_bytes
 from mfgnn.embedding.base import gather_rows, scatter_rows
 from mfgnn.embedding.batches import Batches
@@ -349,3 +350,18 @@ def test_large_reductions_are_compiled_correctly():
     with jax.default_matmul_precision("highest"):
         for function, arguments in cases.items():
             assert_close(jax.jit(function)(*arguments), function(*arguments))
+
+
+@pytest.mark.parametrize("shape", [(2**15,), (3, 2**15 + 77), (2, 3, 600)])
+def test_long_sums_are_accurate_on_a_device_that_adds_term_by_term(shape, monkeypatch):
+    def term_by_term(left, right, precision):
+        terms = np.asarray(left)[..., None] * np.asarray(right)[..., None, :, :]
+        return jnp.asarray(terms.cumsum(axis=-2)[..., -1, :]).reshape(*left.shape[:-1], -1)
+
+    generator = np.random.default_rng(0)
+    left, right = (jnp.float32(300 + generator.normal(size=x)) for x in (shape, (shape[-1], 2)))
+    expected = np.float64(left) @ np.float64(right)
+    monkeypatch.setattr(jnp, "matmul", term_by_term)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    plain, blocked = (abs(f(left, right) / expected - 1).max() for f in (matmul, blocked_matmul))
+    assert blocked < 8 * np.finfo(np.float32).eps and (plain > 4 * blocked or shape[-1] < 1000)

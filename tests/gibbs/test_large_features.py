@@ -105,7 +105,8 @@ def test_more_dimensions_are_solved_on_sobol_points(name, dimension):
 def test_a_light_ridge_beside_a_heavy_one_is_found_in_any_orientation(order):
     # It has 0.8% of the mass, and moves a prediction by 0.009.
     problem = problem_of(FEATURES["slab"] @ orthonormal_rows(2, 3)[:, order])
-    assert_right(solve(problem, tolerance=3e-3, max_points=2**17), solved("slab")[2], 3e-3)
+    # The points that it takes vary eightfold with the last digit of the features.
+    assert_right(solve(problem, tolerance=3e-3, max_points=2**19), solved("slab")[2], 3e-3)
 
 
 @pytest.mark.parametrize("columns", [[100.0], [100.0, 0.0], [100.0, 50.0, 20.0]])
