@@ -175,7 +175,8 @@ def _fit(
     return jax.tree.map(lambda leaf: np.asarray(leaf)[None], fit)
 
 
-@functools.partial(Program, autotune=True, static_argnames="mesh")
+# Not autotuned: most of its hundreds of kernels are checks that run once.
+@functools.partial(Program, static_argnames="mesh")
 def fit_variants(
     learner: Learner,
     problem: Problem,
