@@ -1,8 +1,8 @@
 """The time until the predictions are within 0.02 rms on a stiff problem, with compilation.
 
-Each rival gets short trials of its settings, and then with the best of them up to fifty times the
-solver's time. Its estimate at any time is the mean over the last two thirds of its run. If that
-arrives, a run of the length that it needed is timed from an empty cache.
+Each setting of a rival gets a trial of four times the solver's time. If none arrives, the best gets
+fifty times. A rival's estimate at any time is the mean over the last two thirds of its run. If that
+arrives, a run of the length that it needed is timed, with its compilation.
 """
 
 import functools
@@ -22,7 +22,7 @@ import mfgnn as mf
 from mfgnn.dynamics.average import rms
 from mfgnn.embedding.factors import embed_nodes
 
-ALPHA, GOAL, PATIENCE, TRIAL = 10.0, 0.02, 50, 1
+ALPHA, GOAL, PATIENCE, TRIAL = 10.0, 0.02, 50, 4
 MODEL = mf.GCN(
     filter="sum",
     hops=(0, 1),
@@ -45,6 +45,12 @@ class Course(NamedTuple):
 
     predictions: np.ndarray
     seconds: float
+
+
+class Outcome(NamedTuple):
+    seconds: float
+    error: float
+    stride: int
 
 
 class Method(Protocol):
@@ -95,35 +101,33 @@ def race(source: str, exact: np.ndarray, seconds: float, quick: bool) -> list[di
             for h, step, nodes in grid
         },
     }
-    rows = []
+    rows, trial = [], seconds * (0.01 if quick else TRIAL)
     for name, methods in rivals.items():
-        trials = {}
+        found = {}
         for settings, method in list(methods.items())[: 1 if quick else None]:
-            stride = _stride(method, TRIAL * seconds / (100 if quick else 1))
-            course = method(stride)
-            trials[settings] = _errors(course, exact)[-1], stride / course.seconds
-        best = min(trials, key=lambda settings: trials[settings][0])
-        stride = round(trials[best][1] * seconds * (0.1 if quick else PATIENCE))
-        seconds_needed, error = _arrival(methods[best], max(stride, 1), exact)
-        row = {"method": name, "settings": best, "seconds": seconds_needed, "error": error}
-        rows.append(row | {"arrived": error <= GOAL})
+            found[settings] = _arrival(method, _stride(method, trial), exact)
+        best = min(found, key=lambda settings: (max(found[settings].error, GOAL), found[settings]))
+        if (result := found[best]).error > GOAL and not quick:
+            longest = math.ceil(result.stride * PATIENCE * seconds / result.seconds)
+            result = _arrival(methods[best], longest, exact)
+        row = {"method": name, "settings": best, "seconds": result.seconds, "error": result.error}
+        rows.append(row | {"arrived": result.error <= GOAL})
     return rows
 
 
-def _arrival(method: Method, longest: int, exact: np.ndarray) -> tuple[float, float]:
-    """The seconds and the error of a run that just meets the goal, or else of the longest."""
-    jax.clear_caches()
+def _arrival(method: Method, longest: int, exact: np.ndarray) -> Outcome:
+    """A run that just meets the goal, or else the longest."""
     course = method(longest)
     errors = _errors(course, exact)
     if errors.min() <= GOAL:
         stride = math.ceil(longest * (np.argmax(errors <= GOAL) + 1) / len(errors))
-        while stride < longest:
+        while stride <= 2 * longest:
             jax.clear_caches()
             result = method(stride, only_result=True)
             if (error := float(_errors(result, exact)[-1])) <= GOAL:
-                return result.seconds, error
+                return Outcome(result.seconds, error, stride)
             stride = math.ceil(1.2 * stride)
-    return course.seconds, float(errors[-1])
+    return Outcome(course.seconds, float(errors[-1]), longest)
 
 
 def _stride(method: Method, seconds: float) -> int:
