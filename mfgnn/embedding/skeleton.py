@@ -105,8 +105,9 @@ def fit_bytes(exact: Embedding, dimension: int, num_evaluations: float) -> int:
     """About the memory that `compress` takes on the host, for node embeddings of this dimension."""
     if dimension > _USUAL_DIMENSION or not is_worth_compressing(exact, num_evaluations):
         return 0
-    # The projection, one term of it and the pooling matrix, in float64.
-    return 3 * 8 * min(_USUAL_RANK, exact.cost // 2) * (exact.num_examples + _FULL.num_particles)
+    # The projection and one term or copy of it in float64, and the pooling matrices in float32:
+    # the one in use, the rank before, and the new one with its padded copy.
+    return (2 * 8 + 4 * 4) * min(_USUAL_RANK, exact.cost // 2) * (exact.num_examples + _FULL.num_particles)
 
 
 def compression_error(skeleton: Embedding, exact: Embedding, params: Any) -> float:
@@ -149,9 +150,9 @@ def _skeletons(
     for rank in (rank for rank in budget.ranks if rank <= largest):
         used = min(rank, len(chosen))
         pooling = scipy.linalg.solve_triangular(triangle[:used, :used], projected[:, :used].T)
-        padding = ((0, rank - used), (0, 0))
+        pooling, padding = pooling.astype(np.float32), ((0, rank - used), (0, 0))
         types, pooling = np.pad(candidates[chosen[:used]], padding), np.pad(pooling, padding)
-        yield Factors(types, pooling.T.astype(np.float32), model)
+        yield Factors(types, pooling.T, model)
 
 
 class _Validation:
