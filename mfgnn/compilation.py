@@ -14,7 +14,7 @@ from mfgnn.arrays import is_traced, is_tracing
 from mfgnn.storage.folders import cache_folder
 
 _MAX_CACHE_BYTES = 2**28
-# Without autotuning, cuBLAS also compiles sooner than Triton.
+# Matrix products go to cuBLAS, which unlike Triton has nothing to compile.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 

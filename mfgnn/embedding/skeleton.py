@@ -96,9 +96,8 @@ def is_worth_compressing(
     exact: Embedding, num_evaluations: float, *, on_host: bool = False
 ) -> bool:
     """Whether evaluating this many particles takes longer than fitting a skeleton."""
-    return (num_evaluations - _FIT_PARTICLES) * exact.cost > tile_sizes(
-        on_host=on_host
-    ).skeleton_fit
+    price = tile_sizes(on_host=on_host).skeleton_fit
+    return (num_evaluations - _FIT_PARTICLES) * exact.cost > price
 
 
 def fit_bytes(exact: Embedding, dimension: int, num_evaluations: float) -> int:
@@ -107,7 +106,8 @@ def fit_bytes(exact: Embedding, dimension: int, num_evaluations: float) -> int:
         return 0
     # The projection and one term or copy of it in float64, and the pooling matrices in float32:
     # the one in use, the rank before, and the new one with its padded copy.
-    return (2 * 8 + 4 * 4) * min(_USUAL_RANK, exact.cost // 2) * (exact.num_examples + _FULL.num_particles)
+    rank = min(_USUAL_RANK, exact.cost // 2)
+    return (2 * 8 + 4 * 4) * rank * (exact.num_examples + _FULL.num_particles)
 
 
 def compression_error(skeleton: Embedding, exact: Embedding, params: Any) -> float:
