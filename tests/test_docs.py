@@ -2,29 +2,15 @@
 
 import inspect
 import re
-from pathlib import Path
 
-import matplotlib
 import pytest
 
 import mfgnn as mf
-
-ROOT = Path(__file__).parents[1]
-DOCS = ROOT / "docs"
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
+from tests.manual import DOCS, PAGES, ROOT, program, read, run_examples
 
 
 def page_id(page):
     return page.relative_to(ROOT).as_posix()
-
-
-def read(page):
-    return page.read_text(encoding="utf-8")
-
-
-def examples(page):
-    """Blocks marked `python` run. Those marked `py` need files or machines of the reader's."""
-    return re.findall(r"^```python\n(.*?)^```", read(page), re.MULTILINE | re.DOTALL)
 
 
 def anchors(page):
@@ -44,14 +30,9 @@ def public_names():
             yield name
 
 
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=page_id)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    matplotlib.use("agg")
-    monkeypatch.chdir(tmp_path)
-    exec(
-        compile("\n".join(examples(page)), str(page), "exec", dont_inherit=True),
-        {"__name__": __name__},
-    )
+@pytest.mark.parametrize("page", [*filter(program, PAGES)], ids=page_id)
+def test_the_examples_run(page, tmp_path):
+    run_examples(page, tmp_path)
 
 
 def test_every_public_name_is_on_one_api_page():

@@ -1,130 +1,98 @@
-"""The names, arguments, flags and files of each release keep working.
+"""The examples of each release's manual keep working, and the files that it stored open whole.
 
-``tests/stored/VERSION`` holds what that release wrote, and the ``interface.txt`` that
-``tests/public_interface.py`` printed for it.
+``tests/stored/RELEASE`` holds both, as ``tests/store_release.py`` wrote them.
 """
 
 import dataclasses
+import io
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
-import typing
-from abc import ABC, abstractmethod
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 import xarray
 
 import mfgnn as mf
-from tests.public_interface import breaks, flags, help_text, interface, python_interface
+from mfgnn.cli import main as cli
+from tests.manual import PAGES, blocks, program, run_examples
 
 STORED = Path(__file__).with_name("stored")
 FIRST = STORED / "0.1.0"
+RELEASED_PAGES = sorted(STORED.glob("*/manual/**/*.md"))
+MODELS = sorted(path.with_suffix(".npz") for path in STORED.glob("*/models/*.printed"))
 
 
-@pytest.fixture(scope="module")
-def current():
-    return interface()
+def stored_id(path):
+    return path.relative_to(STORED).as_posix()
 
 
-@pytest.mark.parametrize(
-    "path", sorted(STORED.glob("*/interface.txt")), ids=lambda p: p.parent.name
-)
-def test_the_interface_of_each_release_still_works(current, path):
-    lines = path.read_text(encoding="utf-8").splitlines()
-    assert breaks(dict(line.split(": ", 1) for line in lines), current) == []
+def changed_pages():
+    """Those with examples that no current page starts with. test_docs.py runs the others."""
+    current = [*map(program, PAGES)]
+    pages = {program(page): page for page in RELEASED_PAGES}
+    return [page for old, page in pages.items() if not any(new.startswith(old) for new in current)]
 
 
-RELEASED = """
-@dataclass(frozen=True)
-class Gaussian:
-    std: float = 1.0
-class Fit(NamedTuple):
-    measure: int
-    converged: bool
-class Learner(ABC):
-    @abstractmethod
-    def fit(self, problem): ...
-    def prepare(self, problem, quickly=False): ...
-    @property
-    def name(self): ...
-class Exact(Learner):
-    def fit(self, problem): ...
-def solve(problem, alpha, *, prior=Gaussian(), steps=10): ...
-"""
+@pytest.mark.parametrize("page", changed_pages(), ids=stored_id)
+def test_the_examples_of_a_released_manual_run(page, tmp_path):
+    run_examples(page, tmp_path)
 
 
-def interface_of(source):
-    tools = {"dataclass": dataclasses.dataclass, "NamedTuple": typing.NamedTuple}
-    tools |= {"ABC": ABC, "abstractmethod": abstractmethod, "__name__": __name__}
-    exec(source, names := dict(tools))
-    public = names.keys() - {*tools, "__builtins__"}
-    return python_interface(SimpleNamespace(__all__=public, **names))
+def test_the_commands_of_a_released_manual_are_accepted():
+    scripts = "".join(block for page in RELEASED_PAGES for block in blocks(page, "sh"))
+    commands = re.findall(r"\bmfgnn (\w.*)", scripts)
+    assert commands
+    for command in commands:
+        cli._parse(*shlex.split(command, comments=True))
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("steps=10", "steps=10, mesh=None", None),
-        ("std: float = 1.0", "std: float = 1.0\n    mean: float = 0.0", None),
-        ("problem, alpha,", "problem, alpha=1,", None),
-        ("def solve", "def path(): ...\ndef solve", None),
-        ("@property\n    def name(self): ...", "name = ''", None),
-        ("def solve", "def solve_gibbs", "mf.solve is gone"),
-        ("def name", "def title", "mf.Learner.name is gone"),
-        ("    @property\n", "", "mf.Learner.name was attribute and is now method"),
-        ("steps=10", "num_steps=10", "mf.solve lost the argument steps"),
-        ("problem, alpha,", "alpha, problem,", "mf.solve had alpha at position 2"),
-        ("problem, alpha, *,", "problem, *, alpha,", "mf.solve had alpha at position 2"),
-        ("problem, alpha,", "problem, /, alpha,", "mf.solve had problem at position 1"),
-        ("steps=10", "steps=20", "mf.solve had the default steps=10"),
-        ("steps=10", "steps", "mf.solve had the default steps=10"),
-        ("Gaussian(),", "Gaussian(2.0),", "mf.solve had the default prior=Gaussian(std=1.0)"),
-        ("steps=10", "steps=10, key", "mf.solve needs the new argument key"),
-        ("quickly=False", "quickly=True", "mf.Exact.prepare had the default quickly=False"),
-        ("std: float", "mean: float = 0.0\n    std: float", "mf.Gaussian had std at position 1"),
-        ("bool", "bool\n    error: float = 0.0", "mf.Fit unpacks to was measure, converged and"),
-        ("class Exact(Learner)", "class Exact", "mf.Exact is a mf.Learner is gone"),
-        ("fit(self, problem)", "fit(self, problem, key=0)", "fit needs the new argument key"),
-        ("    def prepare", "    @abstractmethod\n    def prepare", "is now abstract method"),
-        (
-            "    def prepare",
-            "    @abstractmethod\n    def tune(self): ...\n    def prepare",
-            "mf.Learner.tune is new and required",
-        ),
-    ],
-)
-def test_additions_pass_and_breaking_changes_are_found(old, new, message):
-    assert old in RELEASED
-    found = breaks(interface_of(RELEASED), interface_of(RELEASED.replace(old, new)))
-    assert message in "\n".join(found) if message else found == []
+# Stored models. Their data are new to them, with larger degrees and attributes than in training.
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("--seed INT", "--replicas INT  How many. (default: 1)\n--seed INT", None),
-        ("--seed INT", "--key INT", "mfgnn run --seed is gone"),
-        ("(default: 100.0)", "(default: 10.0)", "--alpha was value, default 100.0 and"),
-        ("(default: learnable)", "(required)", "argument 1 was value, default learnable and"),
-        ("--quiet ", "--quiet INT ", "--quiet was switch"),
-        ("--seed INT", "--task STR  Which. (required)\n--seed INT", "--task is new and required"),
-    ],
-)
-def test_breaking_changes_of_flags_are_found(old, new, message):
-    text, command = help_text("run"), {"mfgnn run": "command"}
-    assert old in text
-    found = breaks(command | flags("run", text), command | flags("run", text.replace(old, new)))
-    assert message in "\n".join(found) if message else found == []
+def prediction(model):
+    return json.loads(model.with_name("predictions.json").read_bytes())[model.stem]
 
 
-# Stored files.
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("model", MODELS, ids=stored_id)
+def test_a_stored_model_predicts_what_it_did_also_when_saved_again(model, tmp_path):
+    expected = prediction(model)
+    mf.save(tmp_path / "again.npz", mf.restore(model))
+    for saved in map(mf.restore, (model, tmp_path / "again.npz")):
+        measure = saved.averaged if isinstance(saved, mf.Run) else saved.measure
+        found = measure.predict(mf.load(model.with_name(expected["data"]), like=saved))
+        np.testing.assert_allclose(found, expected["values"], atol=2e-5)
+
+
+@pytest.mark.parametrize("model", MODELS, ids=stored_id)
+def test_the_command_prints_for_a_stored_model_what_it_did(model, capsys):
+    data = model.with_name(prediction(model)["data"])
+    assert cli.main(["predict", str(model), str(data), "--no-compilation-cache"]) == 0
+    found = pd.read_csv(io.StringIO(capsys.readouterr().out))
+    # The parts of a split belong to the training data, and not to these.
+    expected = pd.read_csv(model.with_suffix(".printed")).drop(columns="set", errors="ignore")
+    pd.testing.assert_frame_equal(found[expected.columns], expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/models/checkpoint.npz")), ids=stored_id)
+def test_the_checkpoint_of_a_command_resumes_to_the_stored_run(path, tmp_path):
+    checkpoint = shutil.copy(path, tmp_path)
+    words = path.with_name("run.command").read_text(encoding="utf-8").split()
+    run_command(*words, "--checkpoint", checkpoint, folder=path.parent)
+    before, resumed, expected = map(mf.restore, (path, checkpoint, path.with_name("run.npz")))
+    assert before.num_steps < resumed.num_steps == expected.num_steps
+    np.testing.assert_allclose(resumed.measure.params, expected.measure.params, atol=1e-4)
+
+
+# Other stored files.
 
 
 def measure(key, a, name):
@@ -200,10 +168,18 @@ def key_paths(summary, prefix=""):
             yield from key_paths(value, f"{prefix}{name}/")
 
 
+def stored_command(command):
+    settings = stored_summary(command)["settings"]
+    words = [command, settings.pop("data")]
+    for name, value in settings.items():
+        if value is not False:
+            words += [as_flag(name)] if value is True else [as_flag(name), str(value)]
+    return words
+
+
 @pytest.mark.parametrize("command", ["run", "gibbs", "gap"])
-def test_the_settings_of_a_stored_summary_are_still_flags(current, command):
-    settings = stored_summary(command)["settings"].keys() - {"data"}
-    assert {f"mfgnn {command} {as_flag(name)}" for name in settings} <= current.keys()
+def test_the_settings_of_a_stored_summary_are_still_flags(command):
+    cli._parse(*stored_command(command))
 
 
 @pytest.mark.parametrize(
@@ -211,11 +187,7 @@ def test_the_settings_of_a_stored_summary_are_still_flags(current, command):
 )
 def test_the_settings_of_a_stored_summary_give_a_summary_with_all_its_keys(tmp_path, command):
     stored = stored_summary(command)
-    words = [command, stored["settings"]["data"]]
-    for name, value in stored["settings"].items():
-        if name != "data" and value is not False:
-            words += [as_flag(name)] if value is True else [as_flag(name), str(value)]
-    run_command(*words, folder=tmp_path)
+    run_command(*stored_command(command), folder=tmp_path)
     summary = json.loads((tmp_path / stored["settings"]["out"] / "summary.json").read_bytes())
     assert set(key_paths(stored)) - set(key_paths(summary)) == set()
     assert stored["settings"].items() <= summary["settings"].items()
