@@ -184,14 +184,14 @@ class GraphDataset(Dataset):
 
         Args:
             graphs: Batches whose ``nodes`` are one array of features, or None. Their ``edges``
-                are None, one column of weights, several columns of edge features, or a dict with
+                are None, an array that is read like ``edge_attr`` in ``from_pyg``, or a dict with
                 ``"weights"`` and ``"features"``.
             labels: One label per graph, not counting padding. By default the ``globals``, in
                 which several values for a graph are several real targets.
             padded: Whether the batches come from ``jraph.pad_with_graphs``. By default a last
                 graph with all-zero features and edges only on its first node is padding. If a
                 real graph could look the same, the number of ``labels`` decides, and without
-                them there is a warning.
+                them the batch is refused.
             categorical: Which columns of ``nodes`` are categories, as in ``from_pyg``.
             name: The name of the data set in tables and figures.
             **options: ``like``, ``scale``, ``regression``, ``drop_empty``,
@@ -216,13 +216,16 @@ class GraphDataset(Dataset):
         """Builds a data set from PyTorch Geometric ``Data`` objects, without importing torch.
 
         Args:
-            graphs: A list or a data set of objects with ``edge_index``, ``x`` and ``y``. Several
-                values in ``y`` are several real targets. The weights are ``edge_weight``, or else
-                an ``edge_attr`` of one column. Any other ``edge_attr`` gives edge features.
+            graphs: A list, a data set, a ``Batch`` or a ``DataLoader`` of objects with
+                ``edge_index``, ``x`` and ``y``. A loader is read without its shuffling. Several
+                values in ``y`` are several targets, and −100 among classes is a missing label.
+                The weights are ``edge_weight`` or ``weight``, or else an ``edge_attr`` of one
+                column of floats. Any other ``edge_attr`` gives edge features.
             labels: One label per graph, in place of ``y``.
             categorical: True if all node features are categories, to be one-hot encoded, or the
-                indices of the columns that are. By default all are numerical, with a warning if
-                they are integers other than 0 and 1. False silences that warning.
+                indices of the columns that are. By default they are those of ``like``. Without it
+                all are numerical, with a warning if they are integers other than 0 and 1. False
+                silences that warning.
             name: The name of the data set in tables and figures.
             **options: ``like``, ``scale``, ``regression``, ``drop_empty``,
                 ``ignore_edge_weights`` and ``ignore_unknown_node_labels``, as in `load`.
@@ -230,7 +233,7 @@ class GraphDataset(Dataset):
         Returns:
             The data set.
         """
-        raw = pyg.read_graphs(graphs, labels, categorical, options.get("like"))
+        raw = pyg.read_graphs(graphs, labels, categorical, options)
         return cls._from_raw(raw, name, options)
 
     def to_networkx(self) -> list[Any]:

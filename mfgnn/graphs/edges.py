@@ -88,11 +88,6 @@ def _check_weights(raw: RawGraphs, ignored: bool) -> tuple[np.ndarray, np.ndarra
     if given is None or np.all(given == 1):
         return present, None
     if ignored and raw.weights_are_assumed:
-        if np.any(given == 0):
-            warn(
-                f"{raw.source} has edges whose one attribute is 0. They are kept, since it may be "
-                "a code or a length. If it is a weight and 0 means no edge, remove those edges."
-            )
         return present, None
     if given.shape != present.shape:
         raise InputError(
@@ -116,9 +111,9 @@ def _check_weights(raw: RawGraphs, ignored: bool) -> tuple[np.ndarray, np.ndarra
             f"{problem}. Correct the edge weights, or count every edge as 1 with {_IGNORE_OPTION}."
         )
     if raw.weights_are_assumed and np.any(present & (weights == 0)):
-        warn(
-            f"{raw.source} has edges whose one attribute is 0. It is read as a weight, so they are "
-            f"left out. If it is a code or a length, keep them with {_IGNORE_OPTION}."
+        raise InputError(
+            f"{raw.source} has edges whose one attribute is 0. If it is a code or a length, count "
+            f"every edge as 1 with {_IGNORE_OPTION}. If it is a weight, remove those edges."
         )
     present &= weights != 0
     return present, weights if np.any(present & (weights != 1)) else None

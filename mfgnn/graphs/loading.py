@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import time
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +30,8 @@ _PICKLE_SUFFIXES = (".pt", ".pth", ".pkl", ".pickle", ".gpickle")
 
 _TU_URL = "https://www.chrsmrrs.com/graphkerneldatasets"
 _TIMEOUT_SECONDS = 30
+# The pause before each attempt at a download.
+_PAUSES_SECONDS = (0, 1, 4)
 # The collection publishes no checksums. These SHA-256 values are those that GraphDatasets.jl pins.
 CHECKSUMS: dict[str, str | None] = {
     "PROTEINS": "2da8de15284b88edabca2888ce5444d62f364ed41159260977088c4e53d4d848",
@@ -329,19 +332,24 @@ def _download(name: str) -> Path:
         if not zipfile.is_zipfile(target):
             raise OSError("the reply is not a zip file")
 
-    try:
-        pooch.retrieve(url, CHECKSUMS[name], fname=path.name, path=folder, downloader=downloader)
-    except OSError as error:
-        raise InputError(
-            f"Could not download {name} ({_failure_reason(error)}). Fetch {url} yourself and save "
-            f"it as {path}, or give the path of a copy."
-        ) from None
-    except ValueError:
-        raise InputError(
-            f"The download of {url} does not have the known checksum, so it was discarded. If you "
-            f"trust it, fetch it yourself and save it as {path}."
-        ) from None
-    return path
+    for pause in _PAUSES_SECONDS:
+        time.sleep(pause)
+        try:
+            pooch.retrieve(url, CHECKSUMS[name], path.name, folder, downloader=downloader)
+            return path
+        except OSError as error:
+            problem = (
+                f"Could not download {name} ({_failure_reason(error)}). Fetch {url} yourself and "
+                f"save it as {path}, or give the path of a copy."
+            )
+            if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+                break
+        except ValueError:
+            problem = (
+                f"The download of {url} does not have the known checksum, so it was discarded. If "
+                f"you trust it, fetch it yourself and save it as {path}."
+            )
+    raise InputError(problem)
 
 
 def _failure_reason(error: OSError) -> str:

@@ -204,8 +204,9 @@ class NodeDataset(Dataset):
     ) -> "NodeDataset":
         """Builds a data set from one PyTorch Geometric ``Data`` object, without importing torch.
 
-        ``train_mask``, ``val_mask`` and ``test_mask`` become ``splits``. A ``y`` of −1 among the
-        classes 0 … k − 1, with k ≥ 2, is a missing label.
+        Masks or indices such as ``train_mask``, ``valid_mask`` and ``test_idx`` become ``splits``.
+        A ``y`` of −100 among classes is a missing label, and so is −1 among the classes 0 … k − 1,
+        with k ≥ 2.
 
         Args:
             data: An object with ``edge_index``, ``x`` (dense or sparse) and ``y``, or a data set

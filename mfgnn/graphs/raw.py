@@ -105,9 +105,15 @@ class RawGraphs:
 
 
 def with_edge_values(raw: RawGraphs, values: np.ndarray | None) -> RawGraphs:
-    """The graphs with edge values of unstated meaning: one column is a weight, if none is given."""
+    """The graphs with edge values of unstated meaning.
+
+    One column of integers holds codes, such as bond types. One of floats holds the weights, if the
+    graphs have none.
+    """
     if values is None or not values.size:
         return raw
+    if values.shape[1] == 1 and values.dtype.kind in "biu":
+        return dataclasses.replace(raw, edge_labels=(values[:, 0].astype(np.int64),))
     if values.shape[1] == 1 and raw.edge_weights is None:
         return dataclasses.replace(raw, edge_weights=values[:, 0], weights_are_assumed=True)
     return dataclasses.replace(raw, edge_attributes=values)

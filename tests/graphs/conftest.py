@@ -3,6 +3,8 @@ import socket
 
 import pytest
 
+from mfgnn.graphs import loading
+
 # A path of three nodes; an edge and then an isolated node; two nodes with no edge; a triangle.
 SAMPLE = {
     "A": "1, 2|2, 1|2, 3|3, 2|4, 5|5, 4|9, 10|9, 11|10, 9|10, 11|11, 9|11, 10",
@@ -21,6 +23,7 @@ def offline(tmp_path, monkeypatch):
         monkeypatch.setenv("MFGNN_DATA_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         monkeypatch.setenv("MFGNN_CACHE", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(loading, "_PAUSES_SECONDS", [0] * len(loading._PAUSES_SECONDS))
         yield
 
 

@@ -130,8 +130,7 @@ def test_unused_networkx_attributes_give_a_warning():
     assert np.isnan(data.labels).all()
 
 
-@pytest.mark.filterwarnings("ignore:.*left out as padding")
-@pytest.mark.parametrize(("nodes", "edges", "graphs"), [(1, 0, 1), (5, 4, 1), (3, 7, 4)])
+@pytest.mark.parametrize(("nodes", "edges", "graphs"), [(1, 0, 2), (5, 4, 1), (3, 7, 4)])
 def test_jraph_padding_is_removed(data, nodes, edges, graphs):
     padded = jraph.pad_with_graphs(data.to_jraph(), 11 + nodes, 12 + edges, 4 + graphs)
     for batch in (padded, jax.device_put(padded)):
@@ -205,8 +204,8 @@ def test_a_last_graph_of_zeros_is_never_dropped_silently(size, loops):
     assert len(GraphDataset.from_jraph(batch, padded=False)) == 2
     assert len(GraphDataset.from_jraph(batch, [1])) == 1
     assert len(GraphDataset.from_jraph(batch, padded=True)) == 1
-    with pytest.warns(UserWarning, match="batch 0 .* may be a real graph.*padded=False"):
-        assert len(GraphDataset.from_jraph(batch._replace(globals=np.array([1, 0])))) == 1
+    with pytest.raises(InputError, match=r"batch 0 .* or a real graph.*padded=False"):
+        GraphDataset.from_jraph(batch._replace(globals=np.array([1, 0])))
 
 
 @pytest.mark.filterwarnings("error")
@@ -237,18 +236,30 @@ def test_a_weight_of_zero_is_no_edge(weight, ignore):
         assert found.fingerprint() == GraphDataset.from_arrays(**PATH).fingerprint()
 
 
-def test_an_edge_attribute_of_zero_is_an_edge_only_if_weights_are_ignored(write_tu):
-    values = np.array([0, 1])
+def test_an_edge_attribute_of_zero_is_refused_unless_weights_are_ignored(write_tu):
+    values = np.array([0.0, 1.0])
     batch = batch_of([1.0, 2, 3], [3], [(0, 1), (1, 2)], [2])._replace(edges=values)
     for convert, source in [
         (GraphDataset.from_pyg, [pyg(edge_attr=values)]),
         (GraphDataset.from_jraph, batch),
         (load, write_tu(A="1, 2|9, 10", edge_attributes="0|1")),
     ]:
-        with pytest.warns(UserWarning, match="attribute is 0. It is read as a weight"):
-            assert convert(source).num_edges == 1
-        with pytest.warns(UserWarning, match="attribute is 0. They are kept"):
-            assert convert(source, ignore_edge_weights=True).num_edges == 2
+        with pytest.raises(InputError, match=r"attribute is 0\. If it is a code"):
+            convert(source)
+        assert convert(source, ignore_edge_weights=True).num_edges == 2
+
+
+def test_integer_edge_attributes_are_codes_and_not_weights():
+    codes = np.array([0, 3])
+    batch = batch_of([1.0, 2, 3], [3], [(0, 1), (1, 2)], [2])._replace(edges=codes)
+    edgeless = pyg(edge_index=None, edge_attr=np.empty((0, 1)))
+    for convert, source in [
+        (GraphDataset.from_pyg, [pyg(edge_attr=codes[:, None]), edgeless]),
+        (GraphDataset.from_jraph, batch),
+    ]:
+        with pytest.warns(UserWarning, match="such as bond types"):
+            edges = convert(source).graphs.edges
+        np.testing.assert_equal(edges, {"features": [[1, 0], [1, 0], [0, 1], [0, 1]]})
 
 
 @pytest.mark.filterwarnings("error")
@@ -275,8 +286,14 @@ def test_integer_codes_can_be_made_categories(convert):
         [2, 1, 0],
     ]
     assert convert(codes[1:2], categorical=True, like=both).graphs.nodes.tolist() == [[0, 1, 0, 1]]
+    for categorical in (True, [0], [1]):
+        first = convert(codes, categorical=categorical)
+        assert (
+            convert(codes[1:], like=first).graphs.nodes.tolist() == first.graphs.nodes[1:].tolist()
+        )
+        assert convert(first.graphs.nodes, like=first).fingerprint() == first.fingerprint()
     with pytest.raises(ValueError, match="feature columns differ"):
-        convert(codes, like=both)
+        convert(codes, categorical=False, like=both)
     for bad in ([2], "atom", [True, False]):
         with pytest.raises(ValueError, match="column numbers from 0 to 1"):
             convert(codes, categorical=bad)

@@ -157,6 +157,32 @@ def test_a_known_name_is_downloaded_once(served, monkeypatch):
     assert len(load("MUTAG")) == 4
 
 
+@pytest.mark.parametrize(
+    "fail",
+    [
+        lambda handler: handler.send_error(503),
+        lambda handler: None,
+        lambda handler: handler.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 99\r\n\r\nPK"),
+    ],
+    ids=["busy", "no-reply", "cut-short"],
+)
+def test_a_download_is_tried_three_times(served, monkeypatch, fail):
+    served.replace(served.with_name("NCI1.zip"))
+    serve, requests = http.server.SimpleHTTPRequestHandler.do_GET, []
+
+    def serve_the_sixth(handler):
+        requests.append(handler.path)
+        (serve if len(requests) >= 6 else fail)(handler)
+
+    monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "do_GET", serve_the_sixth)
+    with pytest.raises(ValueError, match="Could not download NCI1"):
+        load("NCI1")
+    assert len(load("NCI1")) == 4
+    with pytest.raises(ValueError, match="HTTP status 404"):
+        load("DD")
+    assert requests == ["/NCI1.zip"] * 6 + ["/DD.zip"]
+
+
 def test_a_wrong_checksum_is_refused_and_not_cached(served, tmp_path):
     with pytest.raises(ValueError, match="checksum"):
         load("MUTAG")

@@ -211,7 +211,7 @@ def test_pyg_masks_become_splits():
     for split in (0, 1):
         found = NodeDataset.from_pyg(item, split=split).splits
         assert as_lists(found) == {"train": [split], "valid": [2 + split], "test": [5]}
-    with pytest.raises(InputError, match="no split 2: the masks hold 2"):
+    with pytest.raises(InputError, match=r"no split 2\. Its 2 splits"):
         NodeDataset.from_pyg(item, split=2)
     with pytest.raises(InputError, match="one Data object, not 2"):
         NodeDataset.from_pyg([item, item])

@@ -44,6 +44,24 @@ def test_a_split_is_chosen_by_number(write):
         load(write(CSR), split=0)
 
 
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"train_mask": [True, False, False], "val_mask": [0, 1, 0], "test_mask": [0.0, 0.0, 1.0]},
+        {"train_idx": [0], "valid_idx": [1], "test_idx": [2]},
+        {"idx_train": [0], "idx_val": [1], "idx_test": [2]},
+        {
+            "train_mask": [[1, 0], [0, 0], [0, 1]],
+            "valid_mask": [0, 1, 0],
+            "test_masks": [[0, 0, 1]],
+        },
+    ],
+)
+def test_a_split_is_found_under_its_usual_names(write, arrays):
+    splits = {name: part.tolist() for name, part in load(write(CSR, **arrays)).splits.items()}
+    assert splits == {"train": [0], "valid": [1], "test": [2]}
+
+
 def test_csr_features_stay_sparse_and_names_are_used(write):
     data = load(write(CSR, labels=[1, -1, 0], class_names=["x", "y"], node_names=[*"pqr"]))
     assert scipy.sparse.issparse(data.graphs.nodes)

@@ -13,9 +13,12 @@ from mfgnn.arguments import count
 from mfgnn.errors import InputError, warn
 from mfgnn.graphs.batches import offsets
 from mfgnn.graphs.raw import RawGraphs
+from mfgnn.graphs.schema import Schema
 from mfgnn.graphs.targets import as_symbols, column_names
 
 Categorical = bool | Sequence[int] | None
+# The schema's name for a categorical column of an array.
+_COLUMN = "column {}"
 
 
 def read_arrays(
@@ -157,18 +160,21 @@ def stack_edge_values(values: list[Any], counts: Iterable[int], source: str) -> 
     if len(widths) > 1:
         raise InputError(f"{source}: the edge attributes differ in their number of columns.")
     if widths == {1}:
-        blocks = {graph: np.ones((size, 1)) for graph, size in enumerate(counts)} | blocks
+        # Ones of the narrowest type leave integer codes integers.
+        blocks = {graph: np.ones((size, 1), bool) for graph, size in enumerate(counts)} | blocks
     return np.concatenate(list(blocks.values())) if blocks else None
 
 
 def with_categorical(
-    raw: RawGraphs, features: list[Any] | None, categorical: Categorical, like: Any
+    raw: RawGraphs, features: list[Any] | None, categorical: Categorical, schema: Schema | None
 ) -> RawGraphs:
     """The graphs with the chosen feature columns as node labels. ``features`` are as given."""
+    if categorical is None and schema is not None:
+        categorical = _categorical_in_training(raw, schema)
     if categorical is None:
-        # Columns of 0 and 1 mean the same either way, and like= already fixes the encoding.
+        # Columns of 0 and 1 mean the same either way.
         is_dense = isinstance(raw.attributes, np.ndarray)
-        if like is None and is_dense and _are_integer_codes(features or [], raw.attributes):
+        if is_dense and _are_integer_codes(features or [], raw.attributes):
             warn(
                 f"{raw.source} has integer node features, which are treated as numerical. If they "
                 "are categories, such as atom types, one-hot encode them with categorical=True or "
@@ -195,7 +201,18 @@ def with_categorical(
         raw,
         attributes=None if chosen.all() else raw.attributes[:, ~chosen],
         node_labels=tuple(as_symbols(column, "Node labels") for column in raw.attributes.T[chosen]),
+        node_label_columns=tuple(map(_COLUMN.format, np.flatnonzero(chosen))),
     )
+
+
+def _categorical_in_training(raw: RawGraphs, schema: Schema) -> Categorical:
+    """The columns that the schema encodes as categories, unless these are encoded already."""
+    width = len(schema.attributes) + len(schema.node_labels)
+    if not schema.node_labels or np.shape(raw.attributes)[1:] != (width,):
+        return False
+    if not schema.attributes:
+        return True
+    return [i for i in range(width) if _COLUMN.format(i) in schema.node_label_columns] or False
 
 
 def _are_integer_codes(given: list[Any], stacked: np.ndarray) -> bool:

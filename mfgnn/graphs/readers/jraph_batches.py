@@ -9,8 +9,9 @@ import jax
 import jraph
 import numpy as np
 
-from mfgnn.errors import InputError, warn
+from mfgnn.errors import InputError
 from mfgnn.graphs.batches import FEATURES, WEIGHTS, edge_features, edge_weights
+from mfgnn.graphs.preprocessing import schema_of
 from mfgnn.graphs.raw import RawGraphs, with_edge_values
 from mfgnn.graphs.readers.arrays import (
     Categorical,
@@ -46,7 +47,8 @@ def read_graphs(
         source="The jraph batch",
     )
     raw = dataclasses.replace(raw, directed=None)
-    return _with_edges(with_categorical(raw, features, categorical, like), real)
+    schema = None if like is None else schema_of(like)
+    return _with_edges(with_categorical(raw, features, categorical, schema), real)
 
 
 def _with_edges(raw: RawGraphs, batches: list[jraph.GraphsTuple]) -> RawGraphs:
@@ -144,15 +146,8 @@ def _unpad_automatically(batches: list[jraph.GraphsTuple], labels: Any) -> list[
         return real
     if surplus == len(ambiguous):
         return [batches[number] if number in ambiguous else b for number, b in enumerate(real)]
-    advice = "Say which with padded=True or padded=False."
-    for batch in (batches[number] for number in ambiguous):
-        if batch.nodes is None and not batch.n_edge[-1]:
-            raise InputError(
-                "The last graph has neither features nor edges, so it may be padding or a real "
-                f"graph. {advice}"
-            )
-    warn(
+    raise InputError(
         f"The last graph of batch {format_values(ambiguous)} holds only zeros and no edge between "
-        f"two nodes. It is left out as padding, but it may be a real graph. {advice}"
+        "two nodes, so it may be padding or a real graph. Say which with padded=True or "
+        "padded=False."
     )
-    return real

@@ -11,14 +11,13 @@ from mfgnn.errors import InputError, warn
 from mfgnn.graphs.preprocessing import numbered_attributes
 from mfgnn.graphs.raw import RawGraphs
 from mfgnn.graphs.readers import files
+from mfgnn.graphs.readers.conventions import IGNORE_INDEX, mask_unlabelled, read_split
 from mfgnn.graphs.readers.options import ReadOptions, spell
 from mfgnn.graphs.schema import format_values
-from mfgnn.graphs.targets import mask_unlabelled
 
 DESCRIPTION = "an .npz file of one graph"
 OPTIONS = ("split",)
 MAX_COLUMNS = 1_000_000
-_MASKS = {"train": "train_masks", "valid": "val_masks", "test": "test_masks"}
 
 
 def accepts(path: Path) -> bool:
@@ -40,12 +39,12 @@ def read(path: Path, options: ReadOptions) -> RawGraphs:
                 f"{path} has neither the array 'adj_indptr' nor 'edges', but "
                 f"{format_values(arrays.members) or 'none at all'}."
             )
-        splits = _read_masks(arrays, int(fields["n_node"][0]), options.split)
+        splits = _read_split(arrays, int(fields["n_node"][0]), options.split)
     width = 0 if fields["attributes"] is None else fields["attributes"].shape[1]
     if width > MAX_COLUMNS:
         raise InputError(f"{path} has {width:,} features, over the limit of {MAX_COLUMNS:,}.")
     if fields["targets"] is not None and not options.regression:
-        fields["targets"] = mask_unlabelled(fields["targets"])
+        fields["targets"] = mask_unlabelled(fields["targets"], options.schema)
     return RawGraphs(
         source=str(path),
         name=path.stem,
@@ -148,6 +147,7 @@ def _read_named_labels(arrays: _Arrays, num_nodes: int) -> np.ndarray | None:
         return labels
     if (names := arrays.get("class_names", "iufUS", needed=False)) is None:
         return labels
+    labels = np.where(labels == IGNORE_INDEX, -1, labels.astype(np.int64))
     if (unnamed := labels[(labels < -1) | (labels >= names.size)]).size:
         raise arrays.error("class_names", f"has no name for the label {unnamed[0]}.")
     # The label −1 takes the last entry, and so is missing.
@@ -189,20 +189,10 @@ def _as_columns(features: np.ndarray | None) -> np.ndarray | None:
     return features.reshape(*features.shape[:1] or (1,), int(np.prod(features.shape[1:])))
 
 
-def _read_masks(arrays: _Arrays, num_nodes: int, split: str | None) -> dict[str, np.ndarray]:
-    splits = {}
-    for part, name in _MASKS.items():
-        if (masks := arrays.get(name, "biu")) is None:
-            continue
-        masks = np.atleast_2d(masks)
-        if masks.shape[1:] != (num_nodes,) or not np.isin(masks, (0, 1)).all():
-            raise arrays.error(name, f"needs a row of {num_nodes:,} booleans for each split.")
-        if (split or "0") not in map(str, range(len(masks))):
-            raise InputError(
-                f"{arrays.path} has no split {split or '0'}. Its {len(masks)} splits are numbered "
-                "from 0."
-            )
-        splits[part] = np.flatnonzero(masks[int(split or 0)])
+def _read_split(arrays: _Arrays, num_nodes: int, split: str | None) -> dict[str, np.ndarray]:
+    if split is not None and not split.isdecimal():
+        raise InputError(f"{arrays.path} has no split {split}. Its splits are numbered from 0.")
+    splits = read_split(arrays.get, num_nodes, int(split or 0), str(arrays.path), node_axis=1)
     if split is not None and not splits:
         raise InputError(f"{arrays.path} holds no split. Leave out {spell('split')}.")
     return splits

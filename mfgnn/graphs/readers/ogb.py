@@ -14,6 +14,7 @@ from mfgnn.graphs.batches import offsets
 from mfgnn.graphs.preprocessing import numbered_attributes
 from mfgnn.graphs.raw import RawGraphs, with_edge_values
 from mfgnn.graphs.readers import files
+from mfgnn.graphs.readers.conventions import mask_unlabelled
 from mfgnn.graphs.readers.options import ReadOptions, spell
 from mfgnn.graphs.schema import format_values
 
@@ -90,6 +91,8 @@ def _read_set(source: Path, name: str, tables: _Files, options: ReadOptions) -> 
         while len(labels) > max(expected, 1) and np.isnan(labels[-1]).all():
             labels.pop()
         targets = np.column_stack(labels) if labels else None
+        if node_task and targets is not None and not options.regression:
+            targets = mask_unlabelled(targets, options.schema)
     may_be_codes = not node_task and not (options.schema and options.schema.attributes)
     codes, attributes = _read_features(raw.get("node-feat"), num_nodes, "nodes", may_be_codes)
     edge_labels, edge_attributes = _read_features(raw.get("edge-feat"), len(edges), "edges", True)
