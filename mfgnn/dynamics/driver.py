@@ -36,7 +36,6 @@ from mfgnn.dynamics.step_size import (
     Check,
     StepSizeController,
     next_check,
-    stiffness_of,
 )
 from mfgnn.embedding.devices import replicate
 from mfgnn.embedding.tiles import tile_sizes
@@ -153,8 +152,7 @@ class Simulation:
         # The step size has to suit the largest α before the next check.
         alpha = self.settings.alphas(step, next_check(step) - step).max()
         keys = self._replica_keys(self._check_key + np.uint32(step), 3)
-        matrices, *rest = to_host(steps.inspect_replicas(self.kernel.forces, keys, midpoint, alpha))
-        measured = stiffness_of(matrices, self.problem.prior), *rest
+        measured = to_host(steps.inspect_replicas(self.kernel.forces, keys, midpoint, alpha))
         # A quantile, because among many small clouds a few are always briefly very stiff.
         quantiles = np.quantile(np.nan_to_num(measured, nan=1e38), 0.9, axis=1)
         stiffness, wall_force, minibatch_variance = quantiles.tolist()

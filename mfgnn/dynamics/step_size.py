@@ -175,23 +175,10 @@ class StepSizeController:
 
 
 def measure_stiffness(key: jax.Array, target: Target, params: Params) -> jax.Array:
-    """The top eigenvalue of the Hessian of −log density of the whole cloud."""
-    return stiffness_of(lanczos_matrix(key, target, params), target.prior)
-
-
-def stiffness_of(matrices: Any, prior: Prior) -> Any:
-    """The top eigenvalue of each `lanczos_matrix`, in NumPy or JAX, and at least the prior's."""
-    numpy = namespace(matrices)
-    is_finite = numpy.isfinite(matrices).all(axis=(-2, -1))
-    largest = numpy.linalg.eigvalsh(numpy.where(is_finite[..., None, None], matrices, 0))[..., -1]
-    return numpy.where(is_finite, numpy.maximum(largest, prior.stiffness), numpy.nan)
-
-
-def lanczos_matrix(key: jax.Array, target: Target, params: Params) -> jax.Array:
-    """The Hessian of −log density on a Krylov subspace, by Lanczos iteration.
+    """The top eigenvalue of the Hessian of −log density of the whole cloud, by Lanczos iteration.
 
     Hessian-vector products are finite differences of forces, which cost no more than a step and
-    also see the kinks of a ReLU.
+    also see the kinks of a ReLU. The result is never below the prior's own stiffness.
     """
     largest_change = _DIFFERENCE_STEP / target.prior.stiffness**0.5
     # As one vector, so that the arithmetic is not compiled again for each leaf of a user's neuron.
@@ -219,7 +206,7 @@ def lanczos_matrix(key: jax.Array, target: Target, params: Params) -> jax.Array:
     rank = min(LANCZOS_ITERATIONS, point.size)
     diagonal, off_diagonal = diagonal[1 : rank + 1], off_diagonal[1:rank]
     matrix = jnp.diag(diagonal) + jnp.diag(off_diagonal, 1) + jnp.diag(off_diagonal, -1)
-    return matrix.astype(jnp.float32)
+    return jnp.maximum(jnp.linalg.eigvalsh(matrix.astype(jnp.float32))[-1], target.prior.stiffness)
 
 
 def measure_wall_force(target: Target, params: Params) -> jax.Array:

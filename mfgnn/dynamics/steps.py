@@ -22,7 +22,7 @@ from mfgnn.arrays import evenly_spaced, take
 from mfgnn.compilation import Program
 from mfgnn.dynamics.forces import Forces
 from mfgnn.dynamics.integrators import Integrator, reflect
-from mfgnn.dynamics.step_size import lanczos_matrix, measure_wall_force
+from mfgnn.dynamics.step_size import measure_stiffness, measure_wall_force
 from mfgnn.dynamics.trapping import sampled_outputs
 from mfgnn.embedding.devices import SPLIT, WHOLE, gather, map_particles
 from mfgnn.embedding.tiles import map_tiles, pad_particles, particles_per_tile
@@ -162,23 +162,22 @@ def advance_replicas(
 def inspect_replicas(
     forces: Forces, keys: Any, params: Params, alpha: ArrayLike
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each replica: `lanczos_matrix`, the wall force, and the variance of a minibatch's force.
+    """For each replica: the stiffness, the wall force, and the variance of a minibatch's force.
 
-    ``keys`` is the data of three keys for each replica. The eigenvalues are left to the host,
-    because on every CPU device at once they can deadlock (see `mesh_for_linear_algebra`).
+    ``keys`` is the data of three keys for each replica.
     """
 
     def inspect(forces: Forces, keys: jax.Array, params: Params, alpha: jax.Array) -> Any:
         start_key, *batch_keys = map(as_key, keys)
         first, second = (forces.at(key, alpha) for key in batch_keys)
         params = _shard_particles(params, count_particles(params), forces.mesh)
-        matrix = lanczos_matrix(start_key, first, params)
+        stiffness = measure_stiffness(start_key, first, params)
         wall_force = measure_wall_force(first, params)
         if forces.batch_size is None:
-            return matrix, wall_force, jnp.zeros(())
+            return stiffness, wall_force, jnp.zeros(())
         difference = optax.tree.sub(first.force(params), second.force(params))
         variance = optax.tree.norm(difference, squared=True) / (2 * optax.tree.size(params))
-        return matrix, wall_force, variance
+        return stiffness, wall_force, variance
 
     return _map_replicas(inspect, forces, keys, params, params, alpha)
 

@@ -1,5 +1,6 @@
 """Meshes of devices, and a kernel that shards the particles and exchanges only predictions."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -18,13 +19,18 @@ from mfgnn.model.neuron import Params, count_particles
 
 AXIS = "devices"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
+# XLA gives its CPU pools one thread for each core or device, but their tasks block while they wait
+# for other tasks of the same pool. A device can hold two threads: one in a collective or a batched
+# factorisation, and one that waits to queue the next program. With fewer, the pool can deadlock.
+_THREADS_PER_DEVICE = 2
 
 
 def use_cpu_cores(num_devices: int | None = None) -> Mesh:
     """Makes each CPU core a JAX device, and returns a mesh over all devices for ``mesh=``.
 
     JAX fixes its devices at its first operation, so call this before anything else. Where there is
-    an accelerator, the mesh holds the accelerators instead.
+    an accelerator, the mesh holds the accelerators instead. It also gives XLA two threads for each
+    CPU device, through the environment variable ``PJRT_NPROC``.
 
     Args:
         num_devices: How many CPU devices; by default one for each core this process may use.
@@ -35,36 +41,44 @@ def use_cpu_cores(num_devices: int | None = None) -> Mesh:
     Raises:
         ValueError: If JAX has already run an operation.
     """
-    num_devices = _usable_cores() if num_devices is None else num_devices
+    num_devices = _usable_cores() if num_devices is None else count("num_devices", num_devices)
     try:
-        jax.config.update("jax_num_cpu_devices", count("num_devices", num_devices))
+        with contextlib.suppress(RuntimeError):
+            # This raises once XLA has started its threads, when it is too late to ask for more.
+            jax.config.update("jax_num_cpu_devices", 0)
+            os.environ["PJRT_NPROC"] = str(max(_pool_size(), _THREADS_PER_DEVICE * num_devices))
+        jax.config.update("jax_num_cpu_devices", num_devices)
     except RuntimeError:
         raise InputError("Call use_cpu_cores before JAX's first operation.") from None
     return Mesh(jax.devices(), (AXIS,))
 
 
 def flatten_mesh(mesh: Mesh | None) -> Mesh | None:
-    """The devices of any mesh along one automatic axis, or None if there is nothing to split."""
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise InputError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}.")
-    return None if mesh is None or mesh.size == 1 else Mesh(mesh.devices.ravel(), (AXIS,))
+    """The devices of any mesh along one automatic axis, or None if there is nothing to split.
 
-
-def mesh_for_linear_algebra(mesh: Mesh | None) -> Mesh | None:
-    """`flatten_mesh`, without so many CPU devices that batched factorisations could deadlock.
-
-    In jaxlib each of those blocks a thread of XLA's pool until other threads of that pool have done
-    its work. The pool has a thread for each core or device, and one of them must stay free.
+    Of CPU devices it keeps as many as XLA has threads for, which after `use_cpu_cores` is all.
     """
-    if (mesh := flatten_mesh(mesh)) is None or jax.default_backend() != "cpu":
-        return mesh
-    devices = mesh.local_devices[: max(_usable_cores(), jax.local_device_count()) - 1]
-    return flatten_mesh(Mesh(devices, (AXIS,))) if jax.process_count() == 1 else None
+    if mesh is None:
+        return None
+    if not isinstance(mesh, Mesh):
+        raise InputError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}.")
+    devices = mesh.devices.ravel()
+    served = max(max(_pool_size(), jax.local_device_count()) // _THREADS_PER_DEVICE, 1)
+    if devices[0].platform == "cpu" and len(mesh.local_devices) > served:
+        if jax.process_count() > 1:
+            raise InputError("These CPU devices could deadlock. Make the mesh with use_cpu_cores.")
+        devices = devices[:served]
+    return Mesh(devices, (AXIS,)) if len(devices) > 1 else None
 
 
 def count_devices(mesh: Mesh | None) -> tuple[int, int]:
     """The number of all devices, and of those of this process."""
     return (1, 1) if mesh is None else (mesh.size, len(mesh.local_devices))
+
+
+def _pool_size() -> int:
+    """The threads in each of XLA's CPU pools, unless there are more devices."""
+    return int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or _usable_cores())
 
 
 def _usable_cores() -> int:

@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from mfgnn.arguments import count, optional
 from mfgnn.arrays import float64_device, pytree, take, to_host
 from mfgnn.compilation import Program
-from mfgnn.embedding.devices import count_devices, gather, map_particles, mesh_for_linear_algebra
+from mfgnn.embedding.devices import count_devices, flatten_mesh, gather, map_particles
 from mfgnn.errors import InputError
 from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.learners.base import Fit, Learner, runs_on_host
@@ -92,7 +92,7 @@ def refit(
     progress: bool,
 ) -> tuple[list[list[Any]], int]:
     """Fits all variants. Returns the results of each statistic, and how many fits failed."""
-    batch_size, mesh = optional(count)("batch_size", batch_size), mesh_for_linear_algebra(mesh)
+    batch_size, mesh = optional(count)("batch_size", batch_size), flatten_mesh(mesh)
     on_host = runs_on_host(untuned(learner))
     if on_host or (learner.float64 and jax.default_backend() == "tpu"):
         mesh = None

@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import mfgnn as mf
@@ -86,15 +87,39 @@ def check_gaps(mesh):
     with mock.patch.object(refits.Batch, "fit", lambda at: placed.append(fit(at)) or placed[-1]):
         found = gaps(mesh)
     shards = jax.tree.leaves(placed[0].measure)[0].addressable_shards
-    # With a device on every thread of XLA's pool, a batched factorisation could deadlock.
-    assert len(shards) == (2 if devices._usable_cores() <= 3 else 3)
+    assert len(shards) == mesh.size
     assert sum(len(shard.data) for shard in shards) == len(jax.tree.leaves(placed[0].measure)[0])
     np.testing.assert_allclose(found, gaps(None), atol=1e-5)
 
 
+def check_no_deadlock(mesh):
+    """Both kinds of work that block XLA's threads, on as many devices as mfgnn would use."""
+    mesh = devices.flatten_mesh(mesh)
+
+    @jax.jit
+    def largest(matrices):
+        values = devices.map_particles(lambda _, x: jnp.linalg.eigvalsh(x), (), matrices, mesh)
+        return devices.gather(values.max(), mesh)
+
+    # More programs than XLA queues for a device, each with a factorisation and a collective.
+    identities = np.tile(np.eye(8, dtype=np.float32), (2**12 * mesh.size, 1, 1))
+    identities = jax.device_put(identities, jax.NamedSharding(mesh, SPLIT))
+    assert jax.device_get([largest(identities) for _ in range(200)]) == [1] * 200
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[2])
-    if sys.argv[1] == "hosts":
+    if sys.argv[1] == "use_cpu_cores":
+        mesh = mf.use_cpu_cores(max(devices._usable_cores(), 2))
+        assert devices.flatten_mesh(mesh).size == mesh.size
+        check_no_deadlock(mesh)
+    elif sys.argv[1] == "own mesh":
+        jax.config.update("jax_num_cpu_devices", max(devices._usable_cores(), 4))
+        mesh = jax.make_mesh((jax.device_count(),), ("all",))
+        # Too late to add threads.
+        mf.use_cpu_cores(mesh.size)
+        check_no_deadlock(mesh)
+    elif sys.argv[1] == "hosts":
         address = f"127.0.0.1:{sys.argv[3]}"
         jax.distributed.initialize(
             address,
@@ -103,7 +128,8 @@ if __name__ == "__main__":
             coordinator_bind_address=address,
             cluster_detection_method="deactivate",
         )
-        run("particles", folder, mf.use_cpu_cores(1))
+        run("particles", folder, mesh := mf.use_cpu_cores(1))
+        np.testing.assert_allclose(gaps(mesh), gaps(None), atol=1e-5)
     else:
         mesh = mf.use_cpu_cores(3)
         check_exchanges(mesh)

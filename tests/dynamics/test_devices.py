@@ -57,6 +57,16 @@ def test_three_devices_agree_with_one_and_share_no_noise(tmp_path):
     np.testing.assert_allclose(resumed.measure.params, whole.measure.params, atol=1e-4)
 
 
+@pytest.mark.parametrize("source", ["use_cpu_cores", "own mesh"])
+def test_a_device_on_every_core_does_not_deadlock(source, tmp_path, monkeypatch):
+    monkeypatch.delenv("PJRT_NPROC", raising=False)
+    process = start(source, tmp_path)
+    try:
+        assert process.wait(300) == 0
+    finally:
+        process.kill()
+
+
 def test_two_processes_agree_with_one(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -96,6 +106,4 @@ def test_a_chunk_and_its_check_lower_for_accelerators_without_callbacks(
     name = platform.replace("gpu", "cuda")
     text = jax.export.export(jax.jit(program), platforms=[name])().mlir_module()
     assert "stablehlo.while" in text and has_full_precision(text)
-    # A factorisation of many replicas on every CPU device could deadlock.
-    assert not re.search(r"custom_call @(Eigh|\w*syev)", text)
     assert not re.search(r"custom_call @\w*callback|stablehlo\.(send|recv)", text)
