@@ -51,7 +51,7 @@ def load(
     scale: bool = False,
     classes: Sequence[Symbol] | None = None,
     one_vs_rest: Symbol | None = None,
-    regression: bool = False,
+    regression: bool | None = None,
     drop_empty: bool = False,
     ignore_edge_weights: bool = False,
     ignore_unknown_node_labels: bool = False,
@@ -66,6 +66,7 @@ def load(
     source_column: str | None = None,
     target_column: str | None = None,
     weight_column: str | None = None,
+    pair_columns: Sequence[str] | None = None,
     nodes: str | os.PathLike[str] | None = None,
     edges: str | os.PathLike[str] | None = None,
     graphs: str | os.PathLike[str] | None = None,
@@ -92,7 +93,9 @@ def load(
         scale: Whether to standardise the attributes and rescale every feature row to norm ≤ 1.
         classes: Two raw classes to keep, of which the larger becomes +1.
         one_vs_rest: A raw class that becomes +1, while all others become −1.
-        regression: Whether integer labels are real-valued targets and not classes.
+        regression: Whether integer labels are real-valued targets and not classes. By default they
+            are classes, but more than ten different ones in a table, GraphML or GML are targets
+            if they are plainly a quantity, and an error if they may be either.
         drop_empty: Whether to drop graphs with no nodes, which are otherwise an error.
         ignore_edge_weights: Whether to give every edge the weight 1.
         ignore_unknown_node_labels: Whether a node label that ``like`` has no column for gives zeros
@@ -103,11 +106,12 @@ def load(
             gives the same data set.
         split: Which split of the files to put in ``splits``: the name of an OGB split, the number
             of an npz split (by default 0), or a table's column (by default ``split``).
-        label: The column of the classes or targets, or several columns of real-valued targets. By
+        label: The column of the classes or targets, or a list of several columns of targets. By
             default it is ``label``, ``class`` or ``target``, or else the only column of repeated
             words, with a warning.
         features: The node table's columns of real-valued features. By default these are all
-            columns of numbers that have no other use.
+            columns of numbers that have no other use, except copies of the label, counters,
+            identifiers and what Cytoscape, Gephi and yEd write for themselves.
         node_labels: The node table's columns of categories, which become one-hot features.
         id_column: The column of the node ids, by default ``id``, ``node`` or ``name``.
         graph_column: The column that says which graph a node is in, by default ``graph``. With one,
@@ -115,11 +119,12 @@ def load(
         source_column: The column of one end of each edge, by default ``source`` or ``from``.
         target_column: The column of the other end, by default ``target`` or ``to``.
         weight_column: The column of the edge weights, by default ``weight``.
+        pair_columns: The columns of the node, the feature and optionally the value in the table
+            ``feature_pairs``, by default ``node``, ``feature`` and ``value``.
         nodes: The path of the node table, if its name does not follow from that of ``source``.
         edges: Likewise for the edge table.
         graphs: Likewise for a table with one row for each graph, with its label and split.
-        feature_pairs: Likewise for a table of sparse features, with the columns ``node``,
-            ``feature`` and optionally ``value``.
+        feature_pairs: Likewise for a table of sparse features, with a row for each non-zero value.
 
     Returns:
         A `NodeDataset` if the examples are the nodes of one graph, and otherwise a `GraphDataset`.
@@ -170,6 +175,8 @@ def load(
         raise InputError("like, classes and one_vs_rest each fix the classes. Give only one.")
     if classes is not None and (isinstance(classes, str | int) or len(classes) != 2):
         raise InputError(f"classes must be two raw classes, such as (1, 2), not {classes!r}.")
+    if regression is None and (classes is not None or one_vs_rest is not None):
+        regression = False
     choices = check_choices(
         split=split,
         label=label,
@@ -180,6 +187,7 @@ def load(
         source_column=source_column,
         target_column=target_column,
         weight_column=weight_column,
+        pair_columns=pair_columns,
         nodes=nodes,
         edges=edges,
         graphs=graphs,
@@ -221,7 +229,7 @@ def load(
     encoding = Options(
         like=like,
         scale=scale,
-        regression=regression,
+        regression=bool(regression),
         drop_empty=drop_empty,
         ignore_edge_weights=ignore_edge_weights,
         ignore_unknown_node_labels=ignore_unknown_node_labels,

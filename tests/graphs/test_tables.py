@@ -96,6 +96,10 @@ def test_tables_as_spreadsheets_save_them_give_the_clean_result(tables, weighted
         ({"nodes": NODES.replace("41", "n/a")}, "line 3: the value of 'age' is missing"),
         ({"nodes": NODES.replace("split", "class")}, "any of the columns 'label', 'class'"),
         ({"nodes": "id,label"}, "lists no nodes"),
+        ({"nodes": NODES + "|Total,191,2253.75,,"}, "line 7: 'Total' has no edges"),
+        ({"edges": "source;target;weight|Bo;NA;1.250"}, "point in '1.250' may be a decimal"),
+        ({"nodes": 'id,v,label|Bo,"1,0",a|NA,"0,1",b'}, r"line 2: '1,0' .* decimal comma.*\[1, 0"),
+        ({"nodes": 'id,v,label|Bo,"1,0,2",a||NA,"0,1",b'}, "line 4: the vectors in 'v' differ"),
         ({"features": PAIRS + "|Eve,red,1"}, r"features\.csv, line 5: the node 'Eve'"),
         ({"features": PAIRS + "|Bo,red,1"}, "line 5: the feature 'red' is a duplicate of line 2"),
         ({"features": PAIRS.replace("value", "count")}, "has the columns 'count'"),
@@ -122,11 +126,9 @@ def test_too_many_columns_are_refused(tables, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"nodes": NODES + "|Total,191,2253.75,,"}, "line 7: 'Total' is read as a node"),
         ({"nodes": NODES.replace("label", "club")}, "classes are taken from 'club'"),
         ({"nodes": NODES.replace("valid", "dev")}, "'split' has 'dev'"),
         ({"nodes": NODES.replace("golf,test", "Golf,test")}, "'Golf', 'golf' differ only"),
-        ({"edges": "source;target;weight|Bo;NA;1.250"}, "point in '1.250' is read as a decimal"),
         ({"edges": "source,target,type|Bo,NA,Directed"}, "is directed: 1 of 1 edges"),
         ({"edges": EDGES + "|Bo,Céline,2"}, "looks directed: 2 of 4 edges"),
         ({"edges": "source,target"}, "lists no edges"),
@@ -207,6 +209,40 @@ def test_feature_pairs_keep_the_columns_of_training(tables):
     assert new.graphs.nodes.toarray()[3].tolist() == [52, 1000, 0, 1]
     with pytest.raises(InputError, match="--feature-pairs"):
         load(tables(), like=data)
+
+
+def test_a_repeated_feature_pair_counts_once(tables):
+    repeated = load(tables(features=PAIRS + "|Bo,red,1.50|NA,blue,-2"))
+    assert repeated.graphs.nodes.toarray().tolist() == FEATURES
+
+
+def test_the_columns_of_feature_pairs_can_be_named(tables):
+    folder = tables(features=PAIRS.replace("node,feature,value", "member,colour,count"))
+    with pytest.raises(InputError, match="--pair-columns"):
+        load(folder)
+    data = load(folder, pair_columns=["member", "colour", "count"])
+    assert data.graphs.nodes.toarray().tolist() == FEATURES
+    assert load(folder, like=data).fingerprint() == data.fingerprint()
+    with pytest.raises(InputError, match="not two or three columns"):
+        load(folder, pair_columns="member")
+
+
+@pytest.mark.parametrize("form", ["{},{}", "{}, {}", "[{}, {}]", "[ {}  {} ]"])
+def test_a_column_of_vectors_gives_a_feature_for_each_entry(tables, form):
+    rows = [[0.5, -2], [1e-07, 3]]
+    first, second = (form.format(*row) for row in rows)
+    folder = tables(f'id,feat,x,label|Bo,"{first}",7,a|NA,"{second}",8,b', "from,to|Bo,NA")
+    assert load(folder).schema.attributes == ("feat[0]", "feat[1]", "x")
+    data = load(folder, features="feat")
+    np.testing.assert_allclose(data.graphs.nodes, rows, rtol=1e-7)
+    assert load(folder, like=data).fingerprint() == data.fingerprint()
+
+
+def test_a_header_may_be_longer_than_any_cell(tables):
+    names = [f"{'long_' * 300}{column}" for column in range(200)]
+    nodes = f"id;label;{';'.join(names)}|Bo;a{';0,5' * 200}|NA;b{';2' * 200}"
+    data = load(tables(nodes, "from,to|Bo,NA"))
+    assert data.graphs.nodes.tolist() == [[0.5] * 200, [2] * 200]
 
 
 def test_numbered_features_keep_their_positions(tables):

@@ -8,7 +8,9 @@ import pandas as pd
 
 from mfgnn.errors import InputError, warn
 from mfgnn.graphs.preprocessing import numbered_attributes
-from mfgnn.graphs.readers.frames import Frame, normalise
+from mfgnn.graphs.readers import leaks
+from mfgnn.graphs.readers.conventions import PART_WORDS, mask_unlabelled
+from mfgnn.graphs.readers.frames import NO_VALUE, Frame, normalise
 from mfgnn.graphs.readers.options import ReadOptions, spell
 from mfgnn.graphs.schema import Schema, format_values
 
@@ -24,16 +26,12 @@ USUAL_NAMES = {
 # The schema's name for the column of a (node, feature) pair starts with this.
 PAIR_PREFIX = "feature="
 _LABELS = ("label", "class", "target")
-_PARTS = {
-    "train": ("train", "training"),
-    "valid": ("valid", "val", "validation"),
-    "test": ("test", "testing"),
-}
-_MASKS = {part: [f"{word}_mask" for word in words] for part, words in _PARTS.items()}
+_CLASS_NAMES = ("class", "category")
+# More whole numbers than this are classes only if the user or the column's name says so.
+_MAX_CLASSES = 10
+_MASKS = {part: [f"{word}_mask" for word in words] for part, words in PART_WORDS.items()}
 _NO_PART = ("none", "unused", "unlabelled", "unlabeled", "other", "na", "n/a", "-")
 _DISPLAY_NAMES = ("label", "name", "title")
-# Gephi stores a drawing in these, and its colours usually show the classes.
-_COLOURS, _GEOMETRY = ("r", "g", "b"), ("x", "y", "z", "size")
 
 
 class Features(NamedTuple):
@@ -46,8 +44,8 @@ class Features(NamedTuple):
 def names_of(option: str, options: ReadOptions) -> tuple[str, ...]:
     """The name that an option gives to its column, or else that of training and the usual ones."""
     if (given := getattr(options, option)) is not None:
-        return (given,)
-    return (*filter(None, [_chosen_in_training(option, options)]), *USUAL_NAMES[option])
+        return (given,) if isinstance(given, str) else given
+    return (*_chosen_in_training(option, options), *USUAL_NAMES.get(option, ()))
 
 
 def find(frame: Frame, option: str, options: ReadOptions, *, required: bool = False) -> str | None:
@@ -57,8 +55,9 @@ def find(frame: Frame, option: str, options: ReadOptions, *, required: bool = Fa
     return frame.find(USUAL_NAMES[option])
 
 
-def _chosen_in_training(option: str, options: ReadOptions) -> str | None:
-    return dict(options.schema.key_columns).get(option) if options.schema else None
+def _chosen_in_training(option: str, options: ReadOptions) -> list[str]:
+    chosen = options.schema.key_columns if options.schema else ()
+    return [name for key, name in chosen if key == option]
 
 
 def text_columns(options: ReadOptions) -> list[str]:
@@ -67,7 +66,8 @@ def text_columns(options: ReadOptions) -> list[str]:
     schema = options.schema or Schema()
     known = (*schema.label_columns, *schema.node_label_columns)
     chosen = (*(options.label or ()), *(options.node_labels or ()), *known)
-    return [*(set(keys) - set(names_of("weight_column", options))), *_LABELS, *chosen, "feature"]
+    keys += ["feature", *names_of("pair_columns", options)[:2]]
+    return [*(set(keys) - set(names_of("weight_column", options))), *_LABELS, "y", *chosen]
 
 
 def find_labels(frame: Frame, options: ReadOptions, taken: Collection[str]) -> list[str]:
@@ -98,7 +98,67 @@ def read_labels(frame: Frame, names: Sequence[str], options: ReadOptions) -> np.
     if options.regression:
         return frame.numbers(names[0], blanks=True)
     as_text = schema is not None and schema.classes is not None and _is_text(schema.classes[-1:])
-    return frame.symbols(names[0], as_text=as_text, blanks=True)
+    labels = frame.symbols(names[0], as_text=as_text, blanks=True)
+    if labels.dtype == object:
+        labels[pd.Index(labels).isin(_missing_words(frame, names[0]))] = None
+        return labels
+    words = frame.text(names[0])[1].str.lower()
+    if words.isin(["true", "false"]).any() and words.isin(["true", "false", *NO_VALUE]).all():
+        return np.array([False, True, None])[np.nan_to_num(labels, nan=2).astype(int)]
+    return labels
+
+
+def classes_or_quantity(
+    frame: Frame, column: str, labels: np.ndarray, options: ReadOptions
+) -> tuple[np.ndarray, bool]:
+    """The labels of the examples with NaN for any −1 that marks none, and whether they are real."""
+    if options.regression or labels.ndim > 1 or not frame.is_numeric(column):
+        return labels, False
+    values = np.unique(labels[pd.notna(labels)])
+    is_open = options.regression is None and options.schema is None
+    if labels.dtype != object and np.any(values % 1):
+        return labels, False
+    if values.tolist() == [-1, 0, 1] and not (
+        options.schema and options.schema.has_numeric_classes
+    ):
+        if is_open:
+            raise InputError(
+                f"{frame.source}: in the column {column!r}, -1 beside 0 and 1 may be a third class "
+                "or mark a missing label. Confirm three classes with regression=False "
+                "(--no-regression), or leave the missing labels blank."
+            )
+        return labels, False
+    masked = mask_unlabelled(labels, options.schema)
+    values, counts = np.unique(masked[pd.notna(masked)], return_counts=True)
+    if not is_open or len(values) <= _MAX_CLASSES or normalise(column).endswith(_CLASS_NAMES):
+        return masked, False
+    if labels.dtype != object and _is_quantity(values, counts):
+        return labels, True
+    raise InputError(
+        f"{frame.source}: the column {column!r} has {len(values):,} different values for "
+        f"{counts.sum():,} examples, which may be classes or a quantity. Say which with "
+        "regression=True (--regression) or regression=False (--no-regression)."
+    )
+
+
+def _is_quantity(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether whole numbers are spread as measurements are, and as the codes of classes are not."""
+    is_numbered = values[0] in (0, 1) and values[-1] < 1.25 * len(values)
+    is_dense = np.ptp(values) < 4 * len(values) * np.diff(values).min()
+    return not is_numbered and (2 * len(values) > counts.sum() or (is_dense and 1 in counts))
+
+
+def _missing_words(frame: Frame, column: str) -> pd.Index:
+    """The words that stand for no label. Among codes such as EU and AS, NA is one of them."""
+    words = frame.text(column)[1]
+    if "None" in words and frame.is_numeric(column):
+        raise InputError(
+            f"{frame.source}: 'None' among the numbers in {column!r} may be a class or a missing "
+            "label. Write 'none' for a class, or leave the cell blank."
+        )
+    is_code = words.str.fullmatch("[A-Z]{2}").all()
+    is_dash = (words == "-") & frame.is_numeric(column)
+    return words[(words.str.lower().isin(NO_VALUE) & (not is_code) & (words != "Na")) | is_dash]
 
 
 def find_split(frame: Frame, options: ReadOptions) -> list[str]:
@@ -110,12 +170,14 @@ def find_split(frame: Frame, options: ReadOptions) -> list[str]:
 
 def read_split(frame: Frame, names: Sequence[str]) -> dict[str, np.ndarray]:
     """A mask of the rows in each part of the split."""
-    masks = {part: name for part in _PARTS if (name := frame.find(_MASKS[part])) and name in names}
+    masks = {
+        part: name for part in PART_WORDS if (name := frame.find(_MASKS[part])) and name in names
+    }
     if masks or not names:
         return {part: frame.numbers(name, blanks=True) > 0 for part, name in masks.items()}
     codes, words = frame.text(names[0])
     plain = words.str.lower()
-    known = [*_NO_PART, *(word for part in _PARTS.values() for word in part)]
+    known = [*_NO_PART, *(word for part in PART_WORDS.values() for word in part)]
     if len(other := words[~plain.isin(known)]):
         warn(
             f"{frame.source}: the column {names[0]!r} has {format_values(other)}. These rows are "
@@ -123,15 +185,21 @@ def read_split(frame: Frame, names: Sequence[str]) -> dict[str, np.ndarray]:
         )
     return {
         part: np.isin(codes, np.flatnonzero(found))
-        for part, spellings in _PARTS.items()
+        for part, spellings in PART_WORDS.items()
         if (found := plain.isin(spellings)).any()
     }
 
 
-def read_features(frame: Frame, options: ReadOptions, taken: Collection[str]) -> Features:
-    """The chosen columns, or those of training, or else all unused columns of numbers."""
+def read_features(
+    frame: Frame, options: ReadOptions, taken: Collection[str], examples: leaks.Examples
+) -> Features:
+    """The chosen columns, or those of training, or else the unused columns of measurements."""
     schema = options.schema
     numeric, categorical = options.features, options.node_labels
+    whole = (*(categorical or ()), *(schema.node_label_columns if schema else ()))
+    frame = frame.with_vectors_split({*taken, *(frame.find([name]) or name for name in whole)})
+    if numeric is not None:
+        numeric = tuple(entry for name in numeric for entry in _entries_of(frame, name))
     if schema is not None and _names_its_columns(schema):
         attributes = tuple(name for name in schema.attributes if not name.startswith(PAIR_PREFIX))
         numeric = _spelt_as(attributes, numeric)
@@ -151,7 +219,7 @@ def read_features(frame: Frame, options: ReadOptions, taken: Collection[str]) ->
     )
     categories = {name: column_of(name) for name in categorical or ()}
     if numeric is None:
-        numeric = _default_features(frame, {*taken, *categories.values()})
+        numeric = _default_features(frame, {*taken, *categories.values()}, examples)
     otherwise = (
         "" if schema else f", or choose columns with {spell('features')} and {spell('node_labels')}"
     )
@@ -162,6 +230,14 @@ def read_features(frame: Frame, options: ReadOptions, taken: Collection[str]) ->
             for name, column in categories.items()
         },
     )
+
+
+def _entries_of(frame: Frame, name: str) -> list[str]:
+    """The columns into which a column of vectors was split, or else the name itself."""
+    if frame.find([name]) is not None:
+        return [name]
+    start = f"{normalise(name)}["
+    return [column for column in frame.cells if normalise(column).startswith(start)] or [name]
 
 
 def _is_text(values: Sequence[object]) -> bool:
@@ -188,7 +264,9 @@ def _is_identifier(frame: Frame, column: str, options: ReadOptions | None = None
         return False
     if not frame.is_numeric(column):
         return True
-    if options is not None and options.regression:
+    # Gephi's Label may number the nodes. Any other column of many numbers may be a quantity.
+    is_target = options is not None and (options.label or normalise(column) != "label")
+    if (options is not None and options.regression) or (is_target and distinct > _MAX_CLASSES):
         return False
     values = frame.symbols(column, blanks=True)
     return values.dtype == object or not np.any(values % 1 > 0)
@@ -199,7 +277,7 @@ def _guess_label(frame: Frame, options: ReadOptions, taken: Collection[str]) -> 
     features = (*(options.features or ()), *(options.node_labels or ()))
     if options.schema is not None:
         features += (*options.schema.attributes, *options.schema.node_label_columns)
-    used = {*map(normalise, features), *map(normalise, taken)}
+    used = {*map(normalise, (*features, *taken, *leaks.bookkeeping(frame)))}
     free = [name for name in frame.columns if normalise(name) not in used]
     usual = [name for name in free if normalise(name) in _LABELS]
     if not usual and frame.find(["x"]) is None:
@@ -247,25 +325,35 @@ def _is_copy(frame: Frame, column: str, other: str) -> bool:
     return bool(pd.Series.equals(first.astype(object), second.astype(object)))
 
 
-def _default_features(frame: Frame, taken: Collection[str]) -> tuple[str, ...]:
+def _default_features(
+    frame: Frame, taken: Collection[str], examples: leaks.Examples
+) -> tuple[str, ...]:
     free = [name for name in frame.columns if name not in taken]
     masks = [name for names in _MASKS.values() for name in names]
-    reserved = {*map(normalise, (*_LABELS, *USUAL_NAMES["id_column"], "split", *masks, "index"))}
-    if all(frame.find([colour]) for colour in _COLOURS) and frame.find(["size"]):
-        reserved |= {*_COLOURS, *_GEOMETRY}
+    reserved = {*map(normalise, (*_LABELS, *USUAL_NAMES["id_column"], "split", *masks))}
     if frame.find(["x"]) is None and not any(normalise(name) in _LABELS for name in taken):
         reserved.add("y")
-    chosen = tuple(
+    reasons = {name: why for name, why in leaks.bookkeeping(frame).items() if name in free}
+    numeric = [
         name
         for name in free
-        if normalise(name) not in reserved
-        and not normalise(name).startswith("unnamed")
-        and frame.is_numeric(name)
-    )
+        if name not in reasons and normalise(name) not in reserved and frame.is_numeric(name)
+    ]
+    reasons |= leaks.find_leaks(frame, numeric, examples)
+    if reasons:
+        groups = [
+            f"{format_values([name for name in reasons if reasons[name] == why], 20)} ({why})"
+            for why in dict.fromkeys(reasons.values())
+        ]
+        warn(
+            f"{frame.source}: these columns are left out of the features: {'; '.join(groups)}. To "
+            f"use one, name it with the others in {spell('features')}."
+        )
+    accounted = {*numeric, *reasons}
     unused = [
         name
         for name in free
-        if name not in chosen
+        if name not in accounted
         and not (normalise(name) in _DISPLAY_NAMES and _is_identifier(frame, name))
     ]
     if unused:
@@ -273,4 +361,4 @@ def _default_features(frame: Frame, taken: Collection[str]) -> tuple[str, ...]:
             f"{frame.source}: the columns {format_values(unused)} are not used. Choose columns of "
             f"numbers with {spell('features')}, and of categories with {spell('node_labels')}."
         )
-    return chosen
+    return tuple(name for name in numeric if name not in reasons)

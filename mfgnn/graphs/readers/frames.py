@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from mfgnn.errors import InputError, warn
+from mfgnn.errors import InputError
 from mfgnn.graphs.readers import files
 from mfgnn.graphs.schema import format_values
 
@@ -24,7 +24,12 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _DECIMAL_POINT = re.compile(r"[-+]?\d*\.\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 # How spreadsheets, R and databases write a missing number.
-_NO_NUMBER = ("na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
+NO_VALUE = ("na", "n/a", "#n/a", "nan", "null", "?")
+_NO_NUMBER = (*NO_VALUE, "none", "-")
+_REAL = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+# As DGL, Python and NumPy write a vector into one cell.
+_VECTOR = rf"\[\s*{_REAL}(?:(?:\s*,\s*|\s+){_REAL})+\s*\]|{_REAL}(?:, ?{_REAL})+"
+_ONE_NUMBER = r"[-+]?(?:\d+(?:\.\d{3})*,\d+(?:[eE][-+]?\d+)?|\d+(?:,\d{2,3})*,\d{3}(?:\.\d+)?)"
 
 
 def normalise(name: str) -> str:
@@ -41,12 +46,14 @@ class Frame:
         cells: Numeric and categorical columns. The index holds the arguments of ``locate``.
         locate: Says where a row is in the source, such as "line 7".
         decimal: The decimal mark of numbers in text.
+        drawing: The columns that the source marks as part of yEd's drawing.
     """
 
     source: str
     cells: pd.DataFrame
     locate: Callable[[int], str]
     decimal: str = "."
+    drawing: tuple[str, ...] = ()
 
     @classmethod
     def clean(
@@ -112,12 +119,14 @@ class Frame:
 
     def numbers(self, column: str, *, blanks: bool = False, advice: str = "") -> np.ndarray:
         """The finite numbers in a column, and NaN for missing ones if ``blanks`` allows them."""
-        values, missing = self._parse(column)
+        values, missing = self.parse(column)
         if (bad := np.flatnonzero(~(np.abs(values) <= np.finfo(np.float32).max) & ~missing)).size:
-            example = f"-1234{self.decimal}5"
+            cell, example = str(self.cells[column].iloc[bad[0]]), f"-1234{self.decimal}5"
+            if self.decimal == "." and _DECIMAL_COMMA.fullmatch(cell):
+                example += ", without a decimal comma, and vectors of features like [1, 0]"
             raise self.error(
                 bad[0],
-                f"{str(self.cells[column].iloc[bad[0]])[:40]!r} in the column {column!r} is not a "
+                f"{cell[:40]!r} in the column {column!r} is not a "
                 f"finite number. Write numbers like {example}{advice}.",
             )
         if not blanks:
@@ -126,19 +135,38 @@ class Frame:
 
     def symbols(self, column: str, *, as_text: bool = False, blanks: bool = False) -> np.ndarray:
         """Categories or targets: numbers with NaN for blanks, or else strings with None."""
-        if not as_text and self.cells[column].dtype != "category":
+        if not as_text and self.is_numeric(column) and not self._holds_names(column):
             return self.numbers(column, blanks=blanks)
-        if not as_text and self.is_numeric(column):
-            values, missing = self._parse(column)
-            codes, words = self.text(column)
-            # Whole numbers beside words, such as 1, 2 and "other", are names of classes.
-            is_word = ~words.str.fullmatch(_NUMBER_LIKE)[codes[np.isnan(values) & ~missing]]
-            if not is_word.any() or np.any(values % 1 > 0):
-                return self.numbers(column, blanks=blanks)
         codes, words = self.text(column) if blanks else self.filled_text(column)
         return np.array([*words, None], object)[codes]
 
-    def _parse(self, column: str) -> tuple[np.ndarray, np.ndarray]:
+    def with_vectors_split(self, kept: Collection[str]) -> "Frame":
+        """The table with the columns ``x[0]``, ``x[1]``, … in place of a column of vectors."""
+        columns: dict[str, pd.Series] = {}
+        for name, cells in self.cells.items():
+            if name not in kept and cells.dtype == "category" and _are_vectors(self.text(name)[1]):
+                entries = cells.astype(object).str.findall(_REAL).dropna()
+                if (ragged := entries.str.len() != len(entries.iloc[0])).any():
+                    row = self.cells.index.get_loc(ragged.idxmax())
+                    raise self.error(row, f"the vectors in {name!r} differ in length. Correct it.")
+                vectors = pd.DataFrame(np.array(entries.tolist(), float), entries.index)
+                columns |= {f"{name}[{entry}]": values for entry, values in vectors.items()}
+            else:
+                columns[name] = cells
+        return dataclasses.replace(self, cells=pd.DataFrame(columns, self.cells.index))
+
+    def _holds_names(self, column: str) -> bool:
+        """Whether whole numbers are names: beside a word such as "other", or as both 01 and 1."""
+        if self.cells[column].dtype != "category":
+            return False
+        values, missing = self.parse(column)
+        codes, words = self.text(column)
+        others = words[np.unique(codes[np.isnan(values) & ~missing])]
+        has_word = not others.str.fullmatch(_NUMBER_LIKE).all() or "none" in words.str.lower()
+        is_padded = words[words.str.isdecimal()].str.lstrip("0").has_duplicates
+        return (has_word or is_padded) and not np.any(values % 1 > 0)
+
+    def parse(self, column: str) -> tuple[np.ndarray, np.ndarray]:
         """The numbers, NaN for any other cell, and which of the cells are missing."""
         cells = self.cells[column]
         if cells.dtype != "category":
@@ -170,7 +198,9 @@ def read_csv(path: Path, key: Sequence[str], text: Collection[str], advice: str)
     files.check_size(path)
     with files.open_bytes(path) as binary:
         stream = io.TextIOWrapper(binary, encoding="utf-8-sig")
-        sample = stream.readlines(_SAMPLE_CHARACTERS)
+        # The header of a wide table may fill the sample by itself.
+        sample = [*itertools.islice(stream, _MAX_TITLE_LINES + 1)]
+        sample += stream.readlines(_SAMPLE_CHARACTERS)
         header_line, separator = _find_header(path, sample, key, advice)
         header, *rows = _records(path, sample[header_line:], separator)
         files.check_width(path, longest := max(map(len, [header, *rows])))
@@ -236,7 +266,11 @@ def _find_header(path: Path, lines: list[str], key: Sequence[str], advice: str) 
     wanted, found = set(map(normalise, key)), []
     for number, line in enumerate(lines[:_MAX_TITLE_LINES]):
         for separator in _SEPARATORS:
-            cells = [normalise(cell) for cell in next(_records(path, [line], separator))]
+            try:
+                cells = [normalise(cell) for cell in next(_records(path, [line], separator))]
+            except InputError:
+                # With the wrong separator, a wide header is one cell that is too long for `csv`.
+                continue
             if wanted.intersection(cells):
                 found.append((sum(map(bool, cells)), number, separator))
     if not found:
@@ -262,6 +296,8 @@ def _column_names(path: Path, header: list[str], count: int) -> list[str]:
 
 def _decimal_mark(path: Path, rows: list[list[str]], separator: str) -> str:
     """The mark that most fractions have. Between tabs, 1,234 alone is ambiguous."""
+    if separator == ",":
+        return "."
     cells = [cell.strip() for row in rows for cell in row]
     with_comma = filter(_DECIMAL_COMMA.fullmatch, cells)
     with_point = list(filter(_DECIMAL_POINT.fullmatch, cells))
@@ -269,9 +305,9 @@ def _decimal_mark(path: Path, rows: list[list[str]], separator: str) -> str:
     if commas > sum(not _THOUSANDS.fullmatch(cell) for cell in with_point):
         return ","
     if separator == ";" and with_point and all(map(_THOUSANDS.fullmatch, with_point)):
-        warn(
-            f"{path}: the point in {with_point[0]!r} is read as a decimal mark. If it separates "
-            "thousands, save the table without such separators."
+        raise InputError(
+            f"{path}: the point in {with_point[0]!r} may be a decimal mark or separate thousands. "
+            "Save the table without thousands separators, or with commas between its cells."
         )
     return "."
 
@@ -298,6 +334,13 @@ def _trim(column: pd.Series) -> pd.Series:
     codes, distinct = pd.factorize(words.where(words != ""))
     trimmed = pd.Categorical.from_codes(np.append(codes, -1)[entries], distinct)
     return pd.Series(trimmed, column.index)
+
+
+def _are_vectors(words: pd.Index) -> bool:
+    """Whether every cell is a list of numbers, and some cannot be one number such as 1,5."""
+    if not len(words) or not re.fullmatch(_VECTOR, words[0]):
+        return False
+    return words.str.fullmatch(_VECTOR).all() and not words.str.fullmatch(_ONE_NUMBER).all()
 
 
 def _is_no_number(words: pd.Index) -> np.ndarray:

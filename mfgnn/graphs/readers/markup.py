@@ -1,26 +1,42 @@
-"""One graph in GraphML or GML, which networkx parses. Its attributes serve as columns."""
+"""One graph in GraphML or GML. Its attributes serve as columns.
+
+networkx is not used: it reads 2e-06 in GML as 2, and skips nested graphs and some defaults.
+"""
 
 import collections
 import dataclasses
-import io
+import html
+import re
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, NamedTuple
 from xml.etree import ElementTree
 
 from mfgnn.errors import InputError
 from mfgnn.graphs.raw import RawGraphs
-from mfgnn.graphs.readers import files
+from mfgnn.graphs.readers import files, text
 from mfgnn.graphs.readers.options import VALUE_COLUMNS, ReadOptions
-
-if TYPE_CHECKING:
-    import networkx as nx
 
 DESCRIPTION = "a .graphml or .gml file"
 OPTIONS = (*VALUE_COLUMNS, "graph_column")
-# networkx needs some twenty times the size of the file in memory.
+# The parsed file takes many times its size in memory.
 MAX_BYTES = 128 * 2**20
 # The columns of the ids have names that attributes are unlikely to have.
-_KEYS = {"id_column": "(id)", "source_column": "(source)", "target_column": "(target)"}
+_ID, _SOURCE, _TARGET = "(id)", "(source)", "(target)"
+_GML_TOKEN = re.compile(r'#[^\r\n]*|"[^"]*"|[^\s\[\]"]+|\S')
+_GML_KEY = re.compile(r"[^\W\d]\w*")
+_BOOLEANS = {"0": "false", "1": "true"}
+
+_Row = dict[str, str]
+_Pairs = list[tuple[str, "str | _Pairs"]]
+
+
+class _Graph(NamedTuple):
+    """The attributes as they are written, and the names of those that belong to yEd's drawing."""
+
+    nodes: list[_Row]
+    edges: list[_Row]
+    directed: bool
+    drawing: tuple[str, ...]
 
 
 def accepts(path: Path) -> bool:
@@ -34,82 +50,197 @@ def read(path: Path, options: ReadOptions) -> RawGraphs:
 
     from mfgnn.graphs.readers import columns, frames, relations
 
-    graph = _parse(path)
-    nodes, edges = list(graph.nodes(data=True)), list(graph.edges(data=True))
-
-    def frame(kind: str, keys: dict[str, list[Any]], rows: list[dict[str, Any]]) -> frames.Frame:
-        defaults = graph.graph.get(f"{kind}_default", {})
-        cells = pd.DataFrame([_scalars(defaults | row) for row in rows])
-        ids = pd.DataFrame({_KEYS[key]: list(map(str, each)) for key, each in keys.items()})
+    def frame(kind: str, keys: list[str], rows: list[_Row]) -> frames.Frame:
         return frames.Frame.clean(
             str(path),
-            pd.concat([ids.astype(object), cells], axis=1),
-            lambda row: f"{kind} " + " to ".join(map(repr, ids.iloc[row])),
+            pd.DataFrame(rows or {key: [] for key in keys}, dtype=object),
+            lambda row: f"{kind} " + " to ".join(repr(rows[row][key]) for key in keys),
         )
 
-    ends = {"source_column": [e[0] for e in edges], "target_column": [e[1] for e in edges]}
-    edge_table = frame("edge", ends, [row for *_, row in edges])
-    weight = columns.find(edge_table, "weight_column", options)
-    if weight is not None and edge_table.cells[weight].dtype.kind == "f":
+    graph = _parse(path)
+    nodes = dataclasses.replace(frame("node", [_ID], graph.nodes), drawing=graph.drawing)
+    edges = frame("edge", [_SOURCE, _TARGET], graph.edges)
+    if (weight := columns.find(edges, "weight_column", options)) is not None:
         # As in networkx, an edge without the attribute has the weight 1.
-        edge_table = dataclasses.replace(edge_table, cells=edge_table.cells.fillna({weight: 1}))
-    node_table = frame("node", {"id_column": list(graph)}, [row for _, row in nodes])
+        edges = frame("edge", [_SOURCE, _TARGET], [{weight: "1"} | row for row in graph.edges])
     raw = relations.join(
-        relations.Tables(node_table, edge_table),
-        dataclasses.replace(options, **_KEYS),  # type: ignore[arg-type]
+        relations.Tables(nodes, edges),
+        dataclasses.replace(options, id_column=_ID, source_column=_SOURCE, target_column=_TARGET),
         source=str(path),
         name=Path(path.name.removesuffix(".gz")).stem,
-        directed=graph.is_directed(),
+        directed=graph.directed,
     )
     return dataclasses.replace(raw, key_columns=options.key_columns)
 
 
-def _scalars(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Nested values, such as GML's ``graphics``, become text."""
-    return {
-        str(name): value if isinstance(value, int | float) else str(value)
-        for name, value in attributes.items()
-    }
-
-
-def _parse(path: Path) -> "nx.Graph":
-    import networkx as nx
-
+def _parse(path: Path) -> _Graph:
     files.check_size(path, MAX_BYTES)
     is_gml = files.format_suffix(path) == ".gml"
-    # networkx reports a wrong value or structure through whichever error it leads to.
-    faults = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
     with files.open_bytes(path) as stream:
         try:
-            if is_gml:
-                return nx.parse_gml(io.TextIOWrapper(stream, "utf-8-sig"), label=None)
-            return _parse_graphml(path, stream)
-        except (InputError, UnicodeDecodeError):
+            graph = _parse_gml(stream) if is_gml else _parse_graphml(stream)
+        except UnicodeDecodeError:
             raise
-        except (nx.NetworkXError, ElementTree.ParseError, *faults) as error:
+        except (ValueError, LookupError, ElementTree.ParseError) as error:
+            problem = f"{error} is missing" if isinstance(error, KeyError) else error
             raise InputError(
-                f"{path} is not valid {'GML' if is_gml else 'GraphML'}: {str(error).rstrip('.')}."
+                f"{path} is not valid {'GML' if is_gml else 'GraphML'}: {problem}."
             ) from None
-
-
-def _parse_graphml(path: Path, stream: IO[bytes]) -> "nx.Graph":
-    import networkx as nx
-
-    # `read_graphml` would return the first of several graphs and drop the others.
-    reader = nx.GraphMLReader()
-    graphs = list(reader(path=stream))
-    if len(graphs) != 1:
-        raise InputError(
-            f"{path} holds {len(graphs)} graphs in the namespace {reader.NS_GRAPHML}, and must "
-            "hold one. Pass several to GraphDataset.from_networkx."
-        )
-    # networkx merges the nodes of one id, and adds those that only an edge names.
-    elements = reader.xml.iter(f"{{{reader.NS_GRAPHML}}}node")
-    declared = collections.Counter(node.get("id") for node in elements)
-    for node in graphs[0]:
+    declared = collections.Counter(row[_ID] for row in graph.nodes)
+    for node in (*declared, *(row[end] for row in graph.edges for end in (_SOURCE, _TARGET))):
         if declared[node] != 1:
             raise InputError(
                 f"{path}: the node {node!r} is declared {declared[node]} times. Declare each node "
                 "once, including every end of an edge."
             )
-    return graphs[0]
+    return graph
+
+
+def _check_one_graph(number: int) -> None:
+    if number != 1:
+        raise ValueError(
+            f"it holds {number} graphs, and must hold one. Pass several to "
+            "GraphDataset.from_networkx"
+        )
+
+
+def _parse_graphml(stream: IO[bytes]) -> _Graph:
+    root = ElementTree.parse(stream).getroot()
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2]
+    _check_one_graph(len(root.findall("graph")))
+    if root.find(".//hyperedge") is not None:
+        raise ValueError("hyperedges are not read")
+    nodes, edges = list(root.iter("node")), list(root.iter("edge"))
+    ends = [{_SOURCE: edge.attrib["source"], _TARGET: edge.attrib["target"]} for edge in edges]
+    linked = {node for pair in ends for node in pair.values()}
+    # A group in yEd is a frame around nodes, unless it has edges itself.
+    nodes = [
+        node for node in nodes if not node.get("yfiles.foldertype") or node.get("id") in linked
+    ]
+    rows = _graphml_rows(root, "node", nodes)
+    drawn = [_yed_drawing(node) for node in nodes]
+    drawing = {name for row in drawn for name in row} - {name for row in rows for name in row}
+    return _Graph(
+        nodes=[
+            {
+                _ID: node.attrib["id"],
+                **row,
+                **{name: shown[name] for name in shown if name in drawing},
+            }
+            for node, row, shown in zip(nodes, rows, drawn, strict=True)
+        ],
+        edges=[a | b for a, b in zip(ends, _graphml_rows(root, "edge", edges), strict=True)],
+        directed=any(graph.get("edgedefault") == "directed" for graph in root.iter("graph"))
+        or any(edge.get("directed") == "true" for edge in edges),
+        drawing=tuple(drawing - {"label"}),
+    )
+
+
+def _graphml_rows(
+    root: ElementTree.Element, kind: str, elements: list[ElementTree.Element]
+) -> list[_Row]:
+    """The attributes of the nodes or of the edges, with the defaults of their keys."""
+    # Cytoscape gives one id to a key of the nodes and to a key of the edges.
+    declared = sorted(root.findall("key"), key=lambda key: key.get("for") == kind)
+    keys = {key.attrib["id"]: key for key in declared}
+    on_nodes = {data.get("key") for data in root.iterfind(".//node/data")}
+    on_edges = {data.get("key") for data in root.iterfind(".//edge/data")}
+
+    def entry(name: str, value: ElementTree.Element) -> tuple[str, str]:
+        key, word = keys[name], (value.text or "").strip()
+        if key.get("attr.type") in ("int", "long", "float", "double") and word:
+            float(word)
+        is_boolean = key.get("attr.type") == "boolean"
+        return key.get("attr.name", name), _BOOLEANS.get(word, word) if is_boolean else word
+
+    def applies(name: str) -> bool:
+        if (owner := keys[name].get("for", "all")) != "all":
+            return owner == kind
+        # The default weight of a key for all would otherwise be a constant feature of the nodes.
+        return name in on_nodes if kind == "node" else name in on_edges or name not in on_nodes
+
+    defaults = dict(
+        entry(name, default)
+        for name, key in keys.items()
+        if (default := key.find("default")) is not None and applies(name)
+    )
+    return [
+        defaults
+        | dict(entry(data.attrib["key"], data) for data in element.findall("data") if not len(data))
+        for element in elements
+    ]
+
+
+def _yed_drawing(node: ElementTree.Element) -> _Row:
+    drawing: _Row = {}
+    if (geometry := node.find("data//Geometry")) is not None:
+        drawing |= {"x": geometry.get("x", ""), "y": geometry.get("y", "")}
+    if (shape := node.find("data//Shape")) is not None:
+        drawing["shape_type"] = shape.get("type", "")
+    if (label := node.findtext("data//NodeLabel")) is not None:
+        drawing["label"] = label
+    return drawing
+
+
+def _parse_gml(stream: IO[bytes]) -> _Graph:
+    graphs = _gml_lists(_gml_pairs(stream.read().decode("utf-8-sig")), "graph")
+    _check_one_graph(len(graphs))
+    nodes, edges = ([*map(_gml_row, _gml_lists(graphs[0], kind))] for kind in ("node", "edge"))
+    edges = [{_SOURCE: row.pop("source"), _TARGET: row.pop("target"), **row} for row in edges]
+    linked = {row[end] for row in edges for end in (_SOURCE, _TARGET)}
+    nodes = [row for row in nodes if row.get("isGroup") != "1" or row["id"] in linked]
+    return _Graph(
+        nodes=[{_ID: row.pop("id"), **row} for row in nodes],
+        edges=edges,
+        directed=("directed", "1") in graphs[0],
+        drawing=("isGroup", "gid")
+        if any("isGroup" in row or "gid" in row for row in nodes)
+        else (),
+    )
+
+
+def _gml_pairs(content: str) -> _Pairs:
+    """The keys and values of a GML file. A value is a word, or a list of such pairs."""
+    stack: list[_Pairs] = [[]]
+    key = None
+    for match in _GML_TOKEN.finditer(content):
+        if (token := match[0]).startswith("#"):
+            continue
+        if key is None and token == "]" and len(stack) > 1:
+            stack.pop()
+        elif key is None and _GML_KEY.fullmatch(token):
+            key = token
+        elif key is not None and token == "[":
+            inner: _Pairs = []
+            stack[-1].append((key, inner))
+            stack.append(inner)
+            key = None
+        elif key is not None and _is_gml_value(key, token):
+            stack[-1].append((key, html.unescape(token.strip('"'))))
+            key = None
+        else:
+            line = content.count("\n", 0, match.start()) + 1
+            wanted = "a key" if key is None else f"a number or a quoted string for {key!r}"
+            raise ValueError(f"line {line} has {token[:40]!r} in place of {wanted}")
+    if key is not None or len(stack) > 1:
+        raise ValueError("it ends inside a list")
+    return stack[0]
+
+
+def _is_gml_value(key: str, token: str) -> bool:
+    is_name = key in ("id", "label", "source", "target") and bool(_GML_KEY.fullmatch(token))
+    return (len(token) > 1 and token[0] == '"') or text.is_number(token) or is_name
+
+
+def _gml_lists(pairs: _Pairs, name: str) -> list[_Pairs]:
+    return [value for key, value in pairs if key == name and isinstance(value, list)]
+
+
+def _gml_row(pairs: _Pairs) -> _Row:
+    """The attributes, but for nested ones such as ``graphics``. A repeated key is a vector."""
+    values = collections.defaultdict(list)
+    for key, value in pairs:
+        if isinstance(value, str):
+            values[key].append(value)
+    return {key: f"[{', '.join(each)}]" if each[1:] else each[0] for key, each in values.items()}

@@ -12,7 +12,7 @@ from mfgnn.graphs.schema import Schema
 TABLE_PATHS = ("nodes", "edges", "graphs", "feature_pairs")
 KEY_COLUMNS = ("id_column", "graph_column", "source_column", "target_column")
 VALUE_COLUMNS = ("label", "features", "node_labels", "weight_column", "split")
-_LISTS = ("label", "features", "node_labels")
+_LISTS = ("label", "features", "node_labels", "pair_columns")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class ReadOptions:
 
     schema: Schema | None = None
     attributes: bool = False
-    regression: bool = False
+    regression: bool | None = None
     ignore_labels: bool = False
     ignore_edge_weights: bool = False
     split: str | None = None
@@ -37,6 +37,7 @@ class ReadOptions:
     source_column: str | None = None
     target_column: str | None = None
     weight_column: str | None = None
+    pair_columns: tuple[str, ...] | None = None
     nodes: Path | None = None
     edges: Path | None = None
     graphs: Path | None = None
@@ -44,9 +45,10 @@ class ReadOptions:
 
     @property
     def key_columns(self) -> tuple[tuple[str, str], ...]:
-        """The columns of ids and weights that were chosen by name, as `Schema` records them."""
+        """The columns of ids, weights and pairs that were named, as `Schema` records them."""
         chosen = {option: getattr(self, option) for option in (*KEY_COLUMNS, "weight_column")}
-        return tuple((option, name) for option, name in chosen.items() if name is not None)
+        pairs = [*chosen.items(), *(("pair_columns", name) for name in self.pair_columns or ())]
+        return tuple((option, name) for option, name in pairs if name is not None)
 
     @property
     def expects_graphs(self) -> bool:

@@ -10,14 +10,14 @@ import scipy.sparse
 
 from mfgnn.errors import InputError, warn
 from mfgnn.graphs.raw import RawGraphs
-from mfgnn.graphs.readers import columns
+from mfgnn.graphs.readers import columns, leaks
 from mfgnn.graphs.readers.frames import Frame, normalise
 from mfgnn.graphs.readers.options import ReadOptions, spell
 from mfgnn.graphs.schema import format_values
 from mfgnn.graphs.targets import warn_if_misspelt
 
 # These name an edge, and say nothing about it.
-_EDGE_NAMES = ("id", "edgeid", "key")
+_EDGE_NAMES = ("id", "edgeid", "key", "name")
 _MAX_EDGE_LABELS = 100
 _POINT_ZERO = r"(?<=\d)\.0$"
 _SUMMARY_ROWS = ("total", "totals", "grandtotal", "subtotal", "sum", "average", "mean")
@@ -69,8 +69,13 @@ def join(
         if targets is not None:
             targets = nodes.per_graph(targets, label_columns)
         masks = {part: nodes.per_graph(mask, split_columns) for part, mask in masks.items()}
+    is_real, per_node = False, None
+    if targets is not None:
+        targets, is_real = columns.classes_or_quantity(examples, label_columns[0], targets, options)
+        per_node = targets if is_node_task else targets[nodes.graph]
 
-    features = columns.read_features(tables.nodes, options, taken)
+    rows = leaks.Examples(node_keys, label_columns, per_node, None if is_node_task else nodes.graph)
+    features = columns.read_features(tables.nodes, options, taken, rows)
     attributes, attribute_names = _attributes(features.numeric, tables, nodes, options)
     ids = nodes.ids[nodes.id_codes] if is_node_task else nodes.graph_ids
     known = options.schema.label_columns if options.schema else ()
@@ -81,6 +86,7 @@ def join(
         node_task=is_node_task,
         n_node=np.bincount(nodes.graph, minlength=len(nodes.graph_ids)),
         targets=targets,
+        real_targets=is_real,
         target_names=tuple(spelling.get(normalise(each), each) for each in label_columns),
         label_columns=tuple(label_columns),
         node_labels=tuple(_in_order(values, nodes) for values in features.categorical.values()),
@@ -246,19 +252,32 @@ def _attributes(
 def _read_pairs(
     frame: Frame, nodes: _Nodes, options: ReadOptions, known: list[str] | None
 ) -> tuple[scipy.sparse.csr_array, list[str]]:
-    advice = "A table of features has the columns node, feature and optionally value."
-    node = frame.require(["node", nodes.id_column, *columns.USUAL_NAMES["id_column"]], advice)
-    feature, value = frame.require(["feature"], advice), frame.find(["value"])
+    advice = (
+        "A table of features has the columns node, feature and optionally value. Name them in "
+        f"this order with {spell('pair_columns')}."
+    )
+    if chosen := columns.names_of("pair_columns", options):
+        if len(set(chosen)) != len(chosen) or len(chosen) not in (2, 3):
+            raise InputError(f"{format_values(chosen)} are not two or three columns. {advice}")
+        node, feature, *others = (frame.require([name], advice) for name in chosen)
+        value = others[0] if others else None
+    else:
+        node = frame.require(["node", nodes.id_column, *columns.USUAL_NAMES["id_column"]], advice)
+        feature, value = frame.require(["feature"], advice), frame.find(["value"])
     used = (node, feature, value, nodes.graph_column_of(frame))
     unused = [name for name in frame.columns if name not in used]
     # A column of numbers under another name is likely to hold the values.
-    if value is None and any(map(frame.is_numeric, unused)):
+    if value is None and not chosen and any(map(frame.is_numeric, unused)):
         raise InputError(f"{frame.source} has the columns {format_values(unused)}. {advice}")
     _warn_if_unused(frame, unused)
     if not len(frame):
         raise InputError(f"{frame.source} lists no features.")
     rows, (codes, words) = nodes.position[nodes.rows(frame, node)], frame.filled_text(feature)
-    _refuse_duplicates(frame, pd.Index(rows * len(words) + codes), "feature", feature)
+    values = np.ones(len(frame)) if value is None else frame.numbers(value)
+    pairs = pd.DataFrame({"pair": rows * len(words) + codes, "value": values})
+    is_first = ~pairs.duplicated().to_numpy()
+    distinct = dataclasses.replace(frame, cells=frame.cells[is_first])
+    _refuse_duplicates(distinct, pd.Index(pairs["pair"][is_first]), "feature", feature)
     warn_if_misspelt(words, "features")
     names = known or [columns.PAIR_PREFIX + word for word in _feature_names(words)]
     index = pd.Index(names).get_indexer(columns.PAIR_PREFIX + words)
@@ -267,8 +286,7 @@ def _read_pairs(
             f"{frame.source} has features that training did not see, which are left out: "
             f"{format_values(unseen)}."
         )
-    values = np.ones(len(frame)) if value is None else frame.numbers(value)
-    kept = index[codes] >= 0
+    kept = is_first & (index[codes] >= 0)
     entries = values[kept], (rows[kept], index[codes][kept])
     return scipy.sparse.csr_array(entries, shape=(len(nodes.frame), len(names))), names
 
@@ -294,13 +312,13 @@ def _read_edges(
     if not len(frame):
         warn(f"{frame.source} lists no edges.")
     senders, receivers = (nodes.rows(frame, column) for column in ends)
-    _warn_if_summary_row(nodes, senders, receivers)
+    _refuse_summary_row(nodes, senders, receivers)
     if (across := np.flatnonzero(nodes.graph[senders] != nodes.graph[receivers])).size:
         row = across[0]
         first, second = nodes.graph_ids[nodes.graph[[senders[row], receivers[row]]]]
         raise frame.error(row, f"this edge joins graph {first!r} to graph {second!r}. Correct it.")
     weight = columns.find(frame, "weight_column", options)
-    used = [*ends, weight, nodes.graph_column_of(frame)]
+    used = [*ends, weight, nodes.graph_column_of(frame), *leaks.bookkeeping(frame)]
     if (kind := frame.find(["type"])) is not None:
         words = set(frame.text(kind)[1].str.lower())
         if words and words <= {"directed", "undirected"}:
@@ -315,15 +333,15 @@ def _read_edges(
     }
 
 
-def _warn_if_summary_row(nodes: _Nodes, senders: np.ndarray, receivers: np.ndarray) -> None:
+def _refuse_summary_row(nodes: _Nodes, senders: np.ndarray, receivers: np.ndarray) -> None:
     last, name = len(nodes.frame) - 1, nodes.ids[nodes.id_codes[-1]]
     if (
         normalise(name).rstrip(":") in _SUMMARY_ROWS
         and last not in senders
         and last not in receivers
     ):
-        problem = f"{name!r} is read as a node with no edges. If it is a summary row, remove it."
-        warn(str(nodes.frame.error(last, problem)))
+        problem = f"{name!r} has no edges. Remove it if it is a summary row, or else rename it."
+        raise nodes.frame.error(last, problem)
 
 
 def _read_weights(frame: Frame, column: Any, options: ReadOptions) -> np.ndarray:
@@ -347,7 +365,7 @@ def _read_edge_features(frame: Frame, names: Sequence[str]) -> dict[str, Any]:
         cells = frame.cells[name]
         if cells.isna().any() or normalise(name).startswith("unnamed"):
             unused.append(name)
-        elif cells.dtype != "category":
+        elif np.isfinite(frame.parse(name)[0]).all():
             numeric.append(frame.numbers(name))
         elif cells.nunique() <= _MAX_EDGE_LABELS and not frame.is_numeric(name):
             codes, words = frame.text(name)

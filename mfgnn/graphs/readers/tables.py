@@ -18,7 +18,7 @@ from mfgnn.graphs.readers.options import (
 from mfgnn.graphs.schema import format_values
 
 DESCRIPTION = "a node table and an edge table in .csv or .tsv"
-OPTIONS = (*TABLE_PATHS, *KEY_COLUMNS, *VALUE_COLUMNS)
+OPTIONS = (*TABLE_PATHS, *KEY_COLUMNS, *VALUE_COLUMNS, "pair_columns")
 # The word in a file's name that tells which table it is. The rest of the name tells the data set.
 _ROLES = re.compile(
     r"(?P<feature_pairs>(?:node[-_ ]?)?features)|(?P<nodes>nodes?|vertices)"
@@ -45,16 +45,19 @@ def read(path: Path, options: ReadOptions) -> RawGraphs:
     from mfgnn.graphs.readers import columns, frames, relations
 
     name, paths = _find_tables(path, options)
+    if options.pair_columns is not None and "feature_pairs" not in paths:
+        raise InputError(f"{spell('pair_columns')} needs a table: give {spell('feature_pairs')}.")
 
     def read_table(role: str, option: str, *others: str) -> "frames.Frame":
         advice = f"Add a header, or name the column with {spell(option)}."
         key = (*columns.names_of(option, options), *others)
         return frames.read_csv(paths[role], key, columns.text_columns(options), advice)
 
+    pairs = (*columns.names_of("id_column", options), "feature")
     tables = relations.Tables(
         read_table("nodes", "id_column"),
         read_table("edges", "source_column"),
-        read_table("feature_pairs", "id_column", "feature") if "feature_pairs" in paths else None,
+        read_table("feature_pairs", "pair_columns", *pairs) if "feature_pairs" in paths else None,
         read_table("graphs", "graph_column", "id") if "graphs" in paths else None,
     )
     raw = relations.join(tables, options, source=str(path), name=name)
