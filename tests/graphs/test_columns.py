@@ -121,7 +121,12 @@ def test_labels_are_what_their_cells_say(write, cells, labels):
 
 
 @pytest.mark.parametrize(
-    ("cells", "message"), [("-1 0 1", "a third class or mark"), ("None 1 2", "'None' among")]
+    ("cells", "message"),
+    [
+        ("-1 0 1", "a third class or mark"),
+        ("None 1 2", "'None' among"),
+        ("1 #REF! 2", "line 3: '#REF!'"),
+    ],
 )
 def test_a_label_that_may_be_missing_is_refused(write, cells, message):
     with pytest.raises(InputError, match=message):
@@ -174,6 +179,7 @@ def test_many_whole_numbers_that_may_be_classes_need_a_choice(write, values):
     assert load(write(**{"class": values})).classes == data.classes
 
 
-def test_a_word_does_not_turn_a_quantity_into_classes(write):
+@pytest.mark.parametrize("marker", ["unknown", "-100"])
+def test_a_marker_in_a_quantity_needs_a_choice(write, marker):
     with pytest.raises(InputError, match="may be classes or a quantity"):
-        load(write(target=["unknown", *map(str, 12 + ROWS % 28)]))
+        load(write(target=[marker, "44", *map(str, 12 + ROWS % 28)]))

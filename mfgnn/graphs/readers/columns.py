@@ -132,7 +132,8 @@ def classes_or_quantity(
     values, counts = np.unique(masked[pd.notna(masked)], return_counts=True)
     if not is_open or len(values) <= _MAX_CLASSES or normalise(column).endswith(_CLASS_NAMES):
         return masked, False
-    if labels.dtype != object and _is_quantity(values, counts):
+    has_markers = counts.sum() < pd.notna(labels).sum()
+    if labels.dtype != object and not has_markers and _is_quantity(values, counts):
         return labels, True
     raise InputError(
         f"{frame.source}: the column {column!r} has {len(values):,} different values for "
@@ -156,9 +157,11 @@ def _missing_words(frame: Frame, column: str) -> pd.Index:
             f"{frame.source}: 'None' among the numbers in {column!r} may be a class or a missing "
             "label. Write 'none' for a class, or leave the cell blank."
         )
-    is_code = words.str.fullmatch("[A-Z]{2}").all()
-    is_dash = (words == "-") & frame.is_numeric(column)
-    return words[(words.str.lower().isin(NO_VALUE) & (not is_code) & (words != "Na")) | is_dash]
+    if len(words) > 1 and words.str.fullmatch("[A-Z]{2}").all():
+        return words[:0]
+    markers = [*NO_VALUE, "-"] if frame.is_numeric(column) else NO_VALUE
+    # "Na" is sodium.
+    return words[words.str.lower().isin(markers) & (words != "Na")]
 
 
 def find_split(frame: Frame, options: ReadOptions) -> list[str]:
@@ -176,7 +179,7 @@ def read_split(frame: Frame, names: Sequence[str]) -> dict[str, np.ndarray]:
     if masks or not names:
         return {part: frame.numbers(name, blanks=True) > 0 for part, name in masks.items()}
     codes, words = frame.text(names[0])
-    plain = words.str.lower()
+    plain = words.str.normalize("NFKC").str.lower().str.removesuffix(".")
     known = [*_NO_PART, *(word for part in PART_WORDS.values() for word in part)]
     if len(other := words[~plain.isin(known)]):
         warn(

@@ -26,7 +26,7 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 # How spreadsheets, R and databases write a missing number.
 NO_VALUE = ("na", "n/a", "#n/a", "nan", "null", "?")
 _NO_NUMBER = (*NO_VALUE, "none", "-")
-_REAL = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_REAL = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 # As DGL, Python and NumPy write a vector into one cell.
 _VECTOR = rf"\[\s*{_REAL}(?:(?:\s*,\s*|\s+){_REAL})+\s*\]|{_REAL}(?:, ?{_REAL})+"
 _ONE_NUMBER = r"[-+]?(?:\d+(?:\.\d{3})*,\d+(?:[eE][-+]?\d+)?|\d+(?:,\d{2,3})*,\d{3}(?:\.\d+)?)"
@@ -146,9 +146,6 @@ class Frame:
         for name, cells in self.cells.items():
             if name not in kept and cells.dtype == "category" and _are_vectors(self.text(name)[1]):
                 entries = cells.astype(object).str.findall(_REAL).dropna()
-                if (ragged := entries.str.len() != len(entries.iloc[0])).any():
-                    row = self.cells.index.get_loc(ragged.idxmax())
-                    raise self.error(row, f"the vectors in {name!r} differ in length. Correct it.")
                 vectors = pd.DataFrame(np.array(entries.tolist(), float), entries.index)
                 columns |= {f"{name}[{entry}]": values for entry, values in vectors.items()}
             else:
@@ -162,7 +159,10 @@ class Frame:
         values, missing = self.parse(column)
         codes, words = self.text(column)
         others = words[np.unique(codes[np.isnan(values) & ~missing])]
-        has_word = not others.str.fullmatch(_NUMBER_LIKE).all() or "none" in words.str.lower()
+        # A spreadsheet's errors, such as #DIV/0!, are no names.
+        has_word = (
+            not others.str.fullmatch(f"{_NUMBER_LIKE}|#.*[!?]").all() or "none" in words.str.lower()
+        )
         is_padded = words[words.str.isdecimal()].str.lstrip("0").has_duplicates
         return (has_word or is_padded) and not np.any(values % 1 > 0)
 
@@ -337,10 +337,11 @@ def _trim(column: pd.Series) -> pd.Series:
 
 
 def _are_vectors(words: pd.Index) -> bool:
-    """Whether every cell is a list of numbers, and some cannot be one number such as 1,5."""
+    """Whether all cells list as many numbers, and some cannot be one number such as 1,5."""
     if not len(words) or not re.fullmatch(_VECTOR, words[0]):
         return False
-    return words.str.fullmatch(_VECTOR).all() and not words.str.fullmatch(_ONE_NUMBER).all()
+    are_lists = words.str.fullmatch(_VECTOR).all() and words.str.count(_REAL).nunique() == 1
+    return are_lists and not words.str.fullmatch(_ONE_NUMBER).all()
 
 
 def _is_no_number(words: pd.Index) -> np.ndarray:
