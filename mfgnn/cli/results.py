@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from mfgnn.errors import InputError
-from mfgnn.storage.atomic import check_target, file_lock, write_bytes
-from mfgnn.storage.settings import write_summary
+from mfgnn.storage.atomic import check_target, encode, file_lock, written_together
+from mfgnn.storage.settings import summary_json
 
 SUMMARY, PENDING_SUMMARY = "summary.json", ".pending-summary.json"
 
@@ -31,17 +31,19 @@ def reserve(folder: Path, names: Iterable[str], *, overwrite: bool) -> Iterator[
 def save(
     folder: Path, files: Mapping[str, bytes], summary: Mapping[str, Any], *, overwrite: bool
 ) -> None:
-    """Writes the files and the summary into a reserved folder."""
+    """Writes the files and the summary into a reserved folder. A failed write changes nothing."""
     _check_replaceable(folder, files, overwrite)
-    # Old files are removed first, so that a summary is never left with the figure of another run.
-    paths = {name: (folder / name).resolve() for name in (SUMMARY, *files)}
-    for path in paths.values():
-        path.unlink(missing_ok=True)
     digests = {name: _digest(content) for name, content in files.items()}
-    write_summary(folder / PENDING_SUMMARY, {**summary, "files": digests}, overwrite=True)
-    for name, content in files.items():
-        write_bytes(paths[name], content)
-    shutil.move(folder / PENDING_SUMMARY, paths[SUMMARY])
+    contents = {PENDING_SUMMARY: encode(summary_json({**summary, "files": digests})), **files}
+    summary_path = (folder / SUMMARY).resolve()
+    with written_together({folder / name: contents[name] for name in contents}, overwrite=True):
+        # A summary is never left with the figure of another run.
+        summary_path.unlink(missing_ok=True)
+        if not overwrite:
+            # What an unfinished command left is known only to the pending summary that now goes.
+            for name in files:
+                (folder / name).resolve().unlink(missing_ok=True)
+    shutil.move(folder / PENDING_SUMMARY, summary_path)
 
 
 def _check_replaceable(folder: Path, names: Iterable[str], overwrite: bool) -> None:

@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mfgnn.storage.atomic import check_target, encode, write_bytes
+from mfgnn.storage.atomic import encode, written_together
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -87,13 +87,11 @@ def save_figure(
     *,
     overwrite: bool = False,
 ) -> list[Path]:
-    """Writes ``path_stem.png`` and so on, each atomically, and returns the paths."""
+    """Writes ``path_stem.png`` and so on, all or none, and returns the paths."""
     paths = [Path(f"{os.fspath(path_stem)}.{suffix}") for suffix in formats]
-    for path in paths:
-        check_target(path, overwrite=overwrite)
-    for path, content in zip(paths, render_figure(figure, formats).values(), strict=True):
-        write_bytes(path, content, overwrite=overwrite)
-    return paths
+    contents = dict(zip(paths, render_figure(figure, formats).values(), strict=True))
+    with written_together(contents, overwrite=overwrite):
+        return paths
 
 
 def render_figure(figure: Figure, formats: Sequence[str] = FORMATS) -> dict[str, bytes]:

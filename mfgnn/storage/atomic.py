@@ -10,7 +10,7 @@ import sys
 import time
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from mfgnn.errors import InputError
@@ -58,8 +58,7 @@ def atomic_write(path: str | os.PathLike, *, overwrite: bool = False) -> Iterato
             try:
                 temporary.touch()
                 yield temporary
-                with temporary.open("rb+") as file:
-                    os.fsync(file.fileno())
+                _flush(temporary)
                 check_target(path, overwrite=overwrite)
                 temporary.replace(target)
             finally:
@@ -69,6 +68,25 @@ def atomic_write(path: str | os.PathLike, *, overwrite: bool = False) -> Iterato
         if error.errno and (error.filename is None or temporary.name in str(error.filename)):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from error
         raise
+
+
+@contextlib.contextmanager
+def written_together(contents: Mapping[Path, bytes], *, overwrite: bool) -> Iterator[None]:
+    """Puts every content on disk before the block, and renames them in their order after it.
+
+    So a write that fails changes none of the files.
+    """
+    with contextlib.ExitStack() as stack:
+        for path in reversed(list(contents)):
+            temporary = stack.enter_context(atomic_write(path, overwrite=overwrite))
+            temporary.write_bytes(contents[path])
+            _flush(temporary)
+        yield
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def write_bytes(path: str | os.PathLike, content: bytes, *, overwrite: bool = False) -> None:

@@ -89,10 +89,15 @@ def to_builtin(value: Any) -> Any:
 def write_summary(
     path: str | os.PathLike, summary: Mapping[str, Any], *, overwrite: bool = False
 ) -> None:
-    """Writes JSON that any parser accepts: NaN and infinities become ``null``."""
+    """Writes `summary_json` atomically."""
+    write_text(path, summary_json(summary), overwrite=overwrite)
+
+
+def summary_json(summary: Mapping[str, Any]) -> str:
+    """JSON that any parser accepts: NaN and infinities become ``null``."""
     text = json.dumps(dict(summary), default=to_builtin)
     strict = json.loads(text, parse_constant=lambda _: None)
-    write_text(path, json.dumps(strict, indent=2, ensure_ascii=False) + "\n", overwrite=overwrite)
+    return json.dumps(strict, indent=2, ensure_ascii=False) + "\n"
 
 
 def library_versions() -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The folder of results, stopped at every point of saving."""
 
+import errno
 import itertools
 import json
 import os
@@ -57,6 +58,29 @@ def test_an_old_summary_never_stands_beside_a_new_file(tmp_path, monkeypatch):
     command(tmp_path, "old")
     assert stopped(monkeypatch, 2, tmp_path, "new", overwrite=True)
     assert (tmp_path / "gap.csv").read_text() == "new" and not (tmp_path / "summary.json").exists()
+
+
+@pytest.mark.parametrize("changes", range(4))
+def test_every_file_is_there_and_whole_wherever_overwriting_stops(tmp_path, monkeypatch, changes):
+    command(tmp_path, "old")
+    assert stopped(monkeypatch, changes, tmp_path, "new", overwrite=True)
+    assert {(tmp_path / name).read_text() for name in ("gap.csv", "gap.png")} <= {"old", "new"}
+
+
+@pytest.mark.parametrize("room", range(3))
+def test_a_full_disk_leaves_the_old_results_as_they_were(tmp_path, monkeypatch, room):
+    command(tmp_path, "old")
+    before, written = contents(tmp_path), set()
+
+    def fsync(descriptor):
+        written.add(os.fstat(descriptor).st_ino)
+        if len(written) > room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(OSError, match="No space left"):
+        command(tmp_path, "new", overwrite=True)
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize("after_a_stop", [False, True])
