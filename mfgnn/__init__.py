@@ -10,9 +10,11 @@ import jaxlib.version as _jaxlib
 import lazy_loader
 
 # On a CPU, this jaxlib can return wrong sums where it hands a reduction to YNNPACK (see
-# https://github.com/jax-ml/jax/issues/39103). XLA reads its flags at JAX's first operation.
-_FLAG, _FLAGS = "--xla_cpu_experimental_ynn_fusion_type", _os.environ.get("XLA_FLAGS", "")
-if _jaxlib.__version__ == "0.10.2" and _FLAG not in _FLAGS:
+# https://github.com/jax-ml/jax/issues/39103). The requirements exclude it, but `pip install -U jax`
+# overrides them. XLA reads its flags at JAX's first operation, and from a file unless they start
+# with a hyphen.
+_FLAG, _FLAGS = "--xla_cpu_experimental_ynn_fusion_type", _os.environ.get("XLA_FLAGS", "").strip()
+if _jaxlib.__version__ == "0.10.2" and _FLAG not in _FLAGS and _FLAGS[:1] in ("", "-"):
     _os.environ["XLA_FLAGS"] = f"{_FLAGS} {_FLAG}=-reduce".strip()
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

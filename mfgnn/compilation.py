@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import logging
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
+import jaxlib
 from jax.experimental.compilation_cache import compilation_cache
 
 from mfgnn.arrays import is_traced, is_tracing
@@ -16,6 +19,12 @@ from mfgnn.storage.folders import cache_folder
 _MAX_CACHE_BYTES = 2**28
 # Matrix products go to cuBLAS, which unlike Triton has nothing to compile.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+# The flag that mfgnn/__init__.py sets against wrong sums comes too late if JAX has already run.
+_CORRECT_SUMS = (
+    {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    if jaxlib.__version__ == "0.10.2"
+    else {}
+)
 
 
 class Program:
@@ -39,7 +48,7 @@ class Program:
         functools.update_wrapper(self, function)
         jit = functools.partial(jax.jit, function, **options)
         on_cpu = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": level}
-        self._plain, self._by_backend = jit(), {"cpu": jit(compiler_options=on_cpu)}
+        self._plain, self._by_backend = jit(), {"cpu": jit(compiler_options=on_cpu | _CORRECT_SUMS)}
         if not (autotune or "xla_gpu_autotune_level" in os.environ.get("XLA_FLAGS", "")):
             self._by_backend["gpu"] = jit(compiler_options=_UNTUNED)
 
@@ -82,7 +91,8 @@ def use_compilation_cache(folder: str | os.PathLike | None = None) -> str:
     """Keeps compiled programs on disk, so that later processes need not compile them again.
 
     It turns on JAX's persistent cache for all programs, however small. The folder may be deleted
-    at any time. Whoever can write to it can run code in your process.
+    at any time, and a damaged entry is replaced. Whoever can write to the folder can run code in
+    your process.
 
     Args:
         folder: By default the one that JAX has been given, as by ``JAX_COMPILATION_CACHE_DIR``, or
@@ -106,7 +116,28 @@ def use_compilation_cache(folder: str | os.PathLike | None = None) -> str:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # JAX otherwise keeps to what it found at its first compilation.
     compilation_cache.reset_cache()
+    _replace_damaged_entries()
     return path
+
+
+@functools.cache
+def _replace_damaged_entries() -> None:
+    """JAX compiles a program whose entry it cannot read, but never writes over that entry.
+
+    Only its log tells which entry that is. The log shows no more than it did before.
+    """
+    logger = logging.getLogger("jax._src.compiler")
+    own_level = logger.level
+
+    def remove_if_missed(record: logging.LogRecord) -> bool:
+        folder = jax.config.values["jax_compilation_cache_dir"]
+        if folder and (miss := re.search("CACHE MISS .* with key '(.*)'", record.getMessage())):
+            with contextlib.suppress(OSError):
+                Path(folder, f"{miss[1]}-cache").unlink()
+        return record.levelno >= (own_level or logging.getLogger("jax._src").getEffectiveLevel())
+
+    logger.setLevel(logging.DEBUG)
+    logger.addFilter(remove_if_missed)
 
 
 def _prune(folder: Path) -> None:

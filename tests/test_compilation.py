@@ -124,6 +124,60 @@ def test_a_command_fills_the_cache_unless_it_is_told_not_to(tmp_path):
     assert stored()
 
 
+CACHED = """
+import logging, pathlib, sys, warnings, jax, mfgnn as mf
+logging.basicConfig()
+folder = pathlib.Path(mf.use_compilation_cache(sys.argv[1]))
+
+def compile_again():
+    jax.clear_caches()
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        assert jax.jit(abs)(-1.0) == 1
+    return ["Error reading" in str(each.message) for each in seen]
+
+compile_again()
+(entry,) = folder.glob("jit_abs*-cache")
+for length in (100, 0):
+    entry.write_bytes(entry.read_bytes()[:length])
+    assert any(compile_again()) and not any(compile_again()) and entry.stat().st_size > 100
+"""
+
+
+def run_script(script, *arguments, **environment):
+    words = [sys.executable, "-c", script, *arguments]
+    result = subprocess.run(words, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stderr
+
+
+def test_a_damaged_entry_of_the_cache_is_replaced(tmp_path):
+    assert "DEBUG" not in run_script(CACHED, tmp_path, JAX_ENABLE_COMPILATION_CACHE="1")
+
+
+SUMS = """
+import sys, jax, numpy as np
+if sys.argv[1] == "late":
+    jax.numpy.ones(3) + 1
+from mfgnn.compilation import Program
+
+def centred(values, weights):
+    return values - weights * (weights * values).sum(axis=-1, keepdims=True)
+
+values = np.random.default_rng(0).normal(size=(64, 16384)).astype(np.float32)
+arguments = values, values[0] / 100
+np.testing.assert_allclose(Program(centred)(*arguments), centred(*arguments), atol=1e-4)
+"""
+
+
+def test_sums_are_right_if_jax_ran_before_the_import():
+    run_script(SUMS, "late", XLA_FLAGS="")
+
+
+def test_sums_are_right_if_the_flags_of_xla_are_in_a_file(tmp_path):
+    (tmp_path / "flags").write_text("--xla_backend_optimization_level=1\n")
+    run_script(SUMS, "early", XLA_FLAGS=str(tmp_path / "flags"))
+
+
 def test_the_least_recently_used_programs_leave_a_full_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(compilation, "_MAX_CACHE_BYTES", 25)
     for name, used in {"a-cache": 3, "b-cache": 1, "c-cache": 2, "notes": 0}.items():
