@@ -1,11 +1,12 @@
 """Prints a requirements file that pins each dependency to its lowest declared version."""
 
+import re
 import sys
 import tomllib
 from pathlib import Path
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
 for requirement in project["project"]["dependencies"]:
-    if ">=" not in requirement:
+    if not (lowest := re.fullmatch(r"([\w-]+)>=([\w.]+)[^;]*(;.*)?", requirement)):
         sys.exit(f"pyproject.toml declares no lowest version of {requirement}. Add one with >=.")
-    print(requirement.replace(">=", "=="))
+    print(lowest.expand(r"\1==\2\3"))
