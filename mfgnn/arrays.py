@@ -179,9 +179,14 @@ def blocked_matmul(left: Any, right: Any) -> Any:
     return total if end == size else total + matmul(left[..., end:], right[end:])
 
 
-def single_threaded_blas() -> contextlib.AbstractContextManager:
-    """For small products beside compiled code. Idle threads of a BLAS would spin on its cores."""
-    return _thread_pools().limit(limits=1, user_api="blas")
+@contextlib.contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """A block or a decorator. The threads of a BLAS spin while they wait, on cores that XLA needs.
+
+    Beside other work they also wait for one another, which makes a fit six times dearer.
+    """
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        yield
 
 
 def blas_with_a_core_to_spare() -> contextlib.AbstractContextManager:
@@ -193,6 +198,9 @@ def blas_with_a_core_to_spare() -> contextlib.AbstractContextManager:
 
 @functools.cache
 def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    # SciPy has a BLAS of its own, and a controller finds only those that are loaded.
+    import scipy.linalg  # noqa: F401
+
     return threadpoolctl.ThreadpoolController()
 
 

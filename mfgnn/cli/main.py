@@ -45,8 +45,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _execute(command: Any) -> None:
+    from mfgnn.arrays import single_threaded_blas
+
     command.choose_cache()
-    command.execute()
+    with single_threaded_blas():
+        command.execute()
 
 
 def _parse(first: str, *others: str) -> Any:
