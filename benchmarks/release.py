@@ -97,8 +97,8 @@ def workload(name: str, package: Path, **options: Any) -> Figures:
 def python(package: Path, *arguments: Any) -> bytes:
     """The output of a new interpreter that imports mfgnn from this folder."""
     environment = os.environ | {"PYTHONPATH": str(package), "MFGNN_CACHE": str(package / "cache")}
-    # This process has set the last two by importing the present package.
-    for name in ("JAX_COMPILATION_CACHE_DIR", "XLA_FLAGS", "OPENBLAS_THREAD_TIMEOUT"):
+    # This process may have set the second by importing the present package.
+    for name in ("JAX_COMPILATION_CACHE_DIR", "XLA_FLAGS"):
         environment.pop(name, None)
     words = [sys.executable, "-P", "-W", "ignore", *arguments]
     return subprocess.check_output(words, env=environment)

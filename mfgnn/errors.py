@@ -1,5 +1,6 @@
 """The exception for bad input, and warnings that point at the user's code."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -15,8 +16,9 @@ class InputError(ValueError):
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Issues a warning, attributed to the first caller outside the package."""
-    package = os.path.dirname(__file__) + os.sep
+    # A context manager that decorates a function adds a frame of contextlib's.
+    inside = os.path.dirname(__file__) + os.sep, contextlib.__file__
     level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
+    while frame.f_back and frame.f_code.co_filename.startswith(inside):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)
