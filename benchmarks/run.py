@@ -11,6 +11,7 @@ from typing import Any, Literal
 import accuracy
 import agreement
 import autotuning
+import choice
 import force
 import growth
 import h100
@@ -44,6 +45,7 @@ SECTIONS = {
     "tasks": tasks,
     "nodes": nodes,
     "hard": hard_case,
+    "choice": choice,
     "release": release,
     "memory": peak_memory,
     "h100": h100,
@@ -59,6 +61,7 @@ Section = Literal[
     "tasks",
     "nodes",
     "hard",
+    "choice",
     "release",
     "memory",
     "h100",

@@ -29,7 +29,7 @@ class Status(enum.IntEnum):
     DIVERGED = 5
     """A value is not finite, or no Gibbs measure exists."""
     UNFINISHED = 6
-    """A checkpoint of a run that goes on."""
+    """A checkpoint of a run that goes on, or a solve that stopped at its limit on work."""
     UNKNOWN = 7
     """Nothing tested the measure, as for particles that the user gave."""
 

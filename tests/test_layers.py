@@ -22,6 +22,7 @@ LAYERS = [
         "status",
         "estimate",
         "progress",
+        "work",
         "storage",
         "compilation",
         "graphs",

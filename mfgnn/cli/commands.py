@@ -163,12 +163,15 @@ class Gibbs(ProblemOptions):
     """The Langevin integrator: baoab, leimkuhler-matthews, euler-maruyama or mala."""
     method: str = "auto"
     """The solver: quadrature, particles, or auto, which takes particles where quadrature fails."""
-    tolerance: float = 1e-4
-    """The largest error allowed in the solver's predictions; for particles, by default 0.01."""
+    tolerance: float | None = None
+    """The largest error allowed in the solver's predictions; by default 1e-4 for quadrature and
+    0.01 for particles. Under 1e-3, auto keeps to quadrature."""
     max_points: int | None = None
     """The maximum size of the solver's integration rule, or of its pool of particles."""
     max_moves: int = 128
     """The maximum number of moves of the solver's particles between two values of α."""
+    max_work: float | None = None
+    """The maximum number of the solver's multiplications; by default 1e12, more on large data."""
     devices: int | None = None
     """How many CPU devices to use; by default one for each core."""
 
@@ -179,7 +182,6 @@ class Gibbs(ProblemOptions):
     def _measure(self) -> None:
         import jax
 
-        from mfgnn.gibbs.solver import DEFAULT_TOLERANCE
         from mfgnn.report.gibbs import measure_convergence
         from mfgnn.report.scores import with_flags
         from mfgnn.report.splits import choose_split
@@ -202,11 +204,10 @@ class Gibbs(ProblemOptions):
                 problem,
                 method=self.method,
                 key=jax.random.fold_in(run_key, 2),
-                tolerance=DEFAULT_TOLERANCE
-                if self.tolerance == DEFAULT_TOLERANCE
-                else self.tolerance,
+                tolerance=self.tolerance,
                 max_points=self.max_points,
                 max_moves=self.max_moves,
+                max_work=self.max_work,
                 mesh=mesh,
                 progress=not self.quiet,
             )

@@ -16,6 +16,7 @@ from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.model.activations import values_and_slopes
 from mfgnn.model.networks import Network, NodeEmbeddings, activate_on_host, activation_of
+from mfgnn.work import evaluation_work, spend
 
 # Up to these dimensions, products written out by hand fuse with the activation and beat a matmul:
 # u·z, and the sums over the types for each entry of u.
@@ -185,6 +186,7 @@ def feature_tiles(
 
 def _host_tiles(types: np.ndarray, hidden: np.ndarray, min_size: int = 8) -> Iterator[slice]:
     """Slices of the particles whose activations fit in the cache."""
+    spend(len(hidden) * evaluation_work(*types.shape))
     size = max(_HOST_TILE // len(types), min_size)
     for start in range(0, len(hidden), size):
         yield slice(start, min(start + size, len(hidden)))

@@ -6,6 +6,7 @@ classes here differ in how much of it they store.
 
 import abc
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from mfgnn.model.networks import (
     with_output_weights,
 )
 from mfgnn.model.neuron import Params, count_particles
+from mfgnn.work import evaluation_work, spend
 
 # Entries of a matrix that are stored: in float64 (1 GB), in float32, and for each vmapped copy.
 _MAX_STORED, _MAX_STORED_OUTPUTS, _MAX_TRACED_OUTPUTS = 2**27, 2**26, 2**23
@@ -81,7 +83,7 @@ def centred_outputs(embedding: Embedding, params: Params) -> FeatureMatrix:
 
 def output_matrix(
     embedding: Embedding, params: Params, *, store: bool, mesh: Mesh | None = None
-) -> FeatureMatrix:
+) -> "DeviceMatrix":
     """Φ(w_p, X_i) on the device: stored, or else computed again in every product."""
     if store:
         return _Rows(_all_output_rows(embedding, params, mesh))
@@ -190,6 +192,7 @@ class HostMatrix(FeatureMatrix):
         return constant and constant * vectors.sum(axis=-1, keepdims=True)
 
     def _pooled_sum(self, weights: np.ndarray) -> np.ndarray:
+        spend(_product_work(self._stored, weights))
         stored = weights[..., : len(self._stored)] @ self._stored
         if self._is_pooled and len(self._stored) == len(self.hidden):
             return stored
@@ -201,6 +204,7 @@ class HostMatrix(FeatureMatrix):
         return (stored + on_types) @ self.factors.pooling.T
 
     def rmatvec(self, coefficients: np.ndarray) -> np.ndarray:
+        spend(_product_work(self._stored, coefficients))
         on_types = coefficients @ self.factors.pooling
         stored = (coefficients if self._is_pooled else on_types) @ self._stored.T
         sums = np.concatenate([stored, *(on_types @ x for _, x in self._unstored())], axis=-1)
@@ -225,6 +229,8 @@ class HostMatrix(FeatureMatrix):
 
     def _at(self, points: np.ndarray) -> np.ndarray:
         is_stored = points < len(self._stored)
+        if is_stored.all():
+            return self._stored[points]
         others = self._evaluate(self.hidden[points[~is_stored]])
         return np.concatenate([self._stored[points[is_stored]], others])
 
@@ -314,6 +320,10 @@ class _KernelMatrix(_TiledMatrix):
         cotangent = coefficients.reshape(self.embedding.num_examples, -1)
         return self.embedding.potential(self.params, cotangent)
 
+    def work(self, vectors: np.ndarray) -> int:
+        size = sum(leaf.size for leaf in jax.tree.leaves(self.params)) // self.shape[1]
+        return self.shape[1] * evaluation_work(self.embedding.cost, size)
+
 
 @pytree
 class _Rows(FeatureMatrix):
@@ -334,6 +344,13 @@ class _Rows(FeatureMatrix):
     def squares(self, weights: jax.Array) -> jax.Array:
         return (weights[:, None] * self.rows**2).sum(axis=0)
 
+    def work(self, vectors: np.ndarray) -> int:
+        return _product_work(self.rows, vectors)
+
+
+DeviceMatrix = _Rows | _KernelMatrix
+"""A block of a `BlockMatrix`. Its method ``work`` counts the multiplications of a product."""
+
 
 class BlockMatrix(FeatureMatrix):
     """Matrices on the device, side by side, for a caller that works in NumPy float64.
@@ -341,7 +358,7 @@ class BlockMatrix(FeatureMatrix):
     Each block is multiplied in float32, so blocks of one shape share a compilation.
     """
 
-    def __init__(self, blocks: Sequence[FeatureMatrix], mesh: Mesh | None = None) -> None:
+    def __init__(self, blocks: Sequence[DeviceMatrix], mesh: Mesh | None = None) -> None:
         self.blocks, self._mesh = tuple(blocks), mesh
         self._ends = np.cumsum([block.shape[1] for block in blocks])
 
@@ -359,6 +376,7 @@ class BlockMatrix(FeatureMatrix):
         return np.sum(self._each("squares", np.split(weights, self._ends[:-1])), axis=0)
 
     def _each(self, method: str, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+        spend(sum(block.work(each) for block, each in zip(self.blocks, arguments, strict=True)))
         # A common scale keeps the arguments within the range of float32.
         scale = max(float(np.abs(argument).max()) for argument in arguments) or 1.0
         results = [
@@ -366,6 +384,11 @@ class BlockMatrix(FeatureMatrix):
             for block, argument in zip(self.blocks, arguments, strict=True)
         ]
         return [scale * np.asarray(result, np.float64) for result in results]
+
+
+def _product_work(stored: np.ndarray | jax.Array, vectors: np.ndarray) -> int:
+    """Reading a byte of the matrix takes about as long as a multiplication."""
+    return stored.nbytes + stored.size * math.prod(vectors.shape[:-1])
 
 
 @functools.partial(Program, static_argnums=(2, 3))

@@ -28,6 +28,7 @@ from mfgnn.graphs.schema import Schema
 from mfgnn.model.networks import join, output_weight_on_host, split, with_output_weights
 from mfgnn.model.neuron import Model, Params, template_for
 from mfgnn.model.priors import Gaussian, Prior, prior_score
+from mfgnn.work import evaluation_work
 
 Points = Float[Array, "particles size"]
 
@@ -68,6 +69,10 @@ class Density(abc.ABC):
     def num_copies(self) -> int:
         """How many outputs share each row of H."""
         return 1
+
+    def work(self, embedding: Embedding) -> int:
+        """The multiplications that one point takes on these examples."""
+        return evaluation_work(embedding.cost, self.dimension)
 
     def features(self, matrix: FeatureMatrix) -> FeatureMatrix:
         """The map between θ and s, given the matrix of Φ at `params`."""

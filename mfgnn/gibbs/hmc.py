@@ -21,6 +21,7 @@ from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.devices import gather, map_particles
 from mfgnn.gibbs.density import Density, Points
 from mfgnn.model.priors import stiffnesses
+from mfgnn.work import spend
 
 _TARGET_ACCEPTANCE = 0.75
 # Modes differ in width, so each point takes its own step, up to this many times smaller.
@@ -126,6 +127,7 @@ class AdaptiveHMC:
         """The points after this many moves that leave π·exp(θ·Φ) invariant."""
         for _ in range(num_moves):
             num_steps = min(max(math.ceil(_TRAJECTORY / self.step_size), _MIN_STEPS), _MAX_STEPS)
+            spend((num_steps + 1) * len(points) * self.density.work(self.embedding))
             seed = self.generator.integers(2**32, size=2, dtype=np.uint32)
             settings = self.root.astype(np.float32), np.float32(self.step_size), np.int32(num_steps)
             target = self.density, self.embedding, dual_variables.astype(np.float32)

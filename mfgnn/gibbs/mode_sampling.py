@@ -22,6 +22,7 @@ from mfgnn.gibbs.hmc import systematic_resample
 from mfgnn.gibbs.modes import gradient_ascent
 from mfgnn.gibbs.reweighting import Block, Reweighter, Weighted
 from mfgnn.model.priors import stiffnesses
+from mfgnn.work import spend
 
 # Points in one call of the kernel, which is also the number of starts.
 _BATCH, _ASCENT_STEPS = 256, 40
@@ -211,6 +212,7 @@ def _evaluate(
     """`Density.evaluate` on the host. Outside the walls, or at a NaN, the density is zero."""
     low, high = density.prior.walls or (-np.inf, np.inf)
     padded = np.resize(points.clip(low, high), (-(-len(points) // _BATCH), _BATCH, points.shape[1]))
+    spend(len(points) * density.work(embedding))
     arguments = density, embedding, dual_variables.astype(np.float32)
     results = jax.device_get([_compiled(*arguments, x) for x in padded.astype(np.float32)])
     values, gradients = (

@@ -28,8 +28,9 @@ from mfgnn.model.losses import Loss
 from mfgnn.model.vector_losses import SumOverTargets, limits_of, lines_of_predictions
 
 _MAX_STEPS = 60
-# On the host, Newton's matrix is estimated from this many features, and at least so many points.
-_SKETCH_ENTRIES, _MIN_SKETCH_POINTS = 2**23, 2048
+# On the host, Newton's matrix is estimated from this many points for each of its dimensions, within
+# these limits on their features, and from at least so many points.
+_SKETCH_RATIO, _MIN_SKETCH_ENTRIES, _SKETCH_ENTRIES, _MIN_SKETCH_POINTS = 64, 2**19, 2**23, 2048
 _MIN_STEP_LENGTH = 1e-9
 _CG_TOLERANCE = 1e-3
 # The reported error is this many standard errors of the mean of the independent rules.
@@ -143,7 +144,8 @@ class DualProblem(NamedTuple):
         features, masses = self.features, state.masses
         shared = features.shared if isinstance(features, SharedFeatures) else features
         if isinstance(shared, HostMatrix):
-            size = max(_SKETCH_ENTRIES // shared.point_size, _MIN_SKETCH_POINTS)
+            entries = max(_SKETCH_RATIO * shared.point_size**2, _MIN_SKETCH_ENTRIES)
+            size = max(min(entries, _SKETCH_ENTRIES) // shared.point_size, _MIN_SKETCH_POINTS)
             if len(masses.mass) > size:
                 chosen, mass = thin(masses.mass, size)
                 features = for_outputs(shared.columns(chosen), self.family.num_outputs)

@@ -12,6 +12,7 @@ For each α, `ParticleSolver.solve` takes these steps:
 Near the prior, weighted draws from the prior suffice. They have no lag, so 4 and 5 are left out.
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -27,12 +28,19 @@ from mfgnn.gibbs.newton import STANDARD_ERRORS, host_risk, prediction_scale
 from mfgnn.gibbs.reweighting import MAX_STORED, NUM_GROUPS, Reweighter, Weighted
 from mfgnn.gibbs.sampled_measure import SampledMeasure, Support
 from mfgnn.gibbs.sampler import Sampler, as_marginal
-from mfgnn.gibbs.solution import CONVERGED, INFINITE_MASS, OVERFLOW, GibbsSolution, Outcome
+from mfgnn.gibbs.solution import (
+    CONVERGED,
+    INFINITE_MASS,
+    OVERFLOW,
+    GibbsSolution,
+    Outcome,
+    unfinished,
+)
 from mfgnn.gibbs.subspace import Subspace
 from mfgnn.measure.problem import Problem
 from mfgnn.model.tasks import loss_name
-from mfgnn.progress import Progress
 from mfgnn.status import Status
+from mfgnn.work import OutOfWork, Work
 
 DEFAULT_TOLERANCE = 1e-2
 DEFAULT_MAX_MOVES = 128
@@ -143,15 +151,25 @@ class ParticleSolver:
         moves = min(_FIRST_MOVES, self.max_moves // _MOVE_RATIO) or self.max_moves
         self._sampler = Sampler(self.reweighter, generator, size, moves)
         self._slower: Sampler | None = None
-        self._num_stages = 0
 
     @np.errstate(over="ignore", invalid="ignore")
-    def solve(self, alpha: float, bar: Progress) -> GibbsSolution:
+    def solve(self, alpha: float, work: Work) -> GibbsSolution:
         """Takes the steps of this module's docstring, at an α no smaller than the last."""
-        check = None if self._slower is None else _summary(self._estimate(self._slower, alpha, bar))
+        try:
+            with work.counting():
+                return self._solve(alpha, work)
+        except OutOfWork:
+            furthest = max(self._sampler, self._slower or self._sampler, key=lambda x: x.alpha)
+            dual = furthest.sample.dual._replace(alpha=alpha)
+            sample = dataclasses.replace(furthest.sample, dual=dual, decrement=math.inf)
+            failure = unfinished(work.limit, furthest.alpha)
+            return self._solution(_Estimate(sample, failure=failure), None)[0]
+
+    def _solve(self, alpha: float, work: Work) -> GibbsSolution:
+        check = _summary(self._estimate(self._slower, alpha, work)) if self._slower else None
         while True:
             sampler = self._sampler
-            estimate = self._estimate(sampler, alpha, bar)
+            estimate = self._estimate(sampler, alpha, work)
             check = check if sampler.has_moved else _summary(estimate)
             solution, outcome = self._solution(estimate, check)
             is_final = outcome in (CONVERGED, OVERFLOW, INFINITE_MASS, _NEWTON_FAILED)
@@ -176,13 +194,12 @@ class ParticleSolver:
     def _allowed(self, sample: Weighted) -> float:
         return self.tolerance * float(prediction_scale(sample.state))
 
-    def _estimate(self, sampler: Sampler, alpha: float, bar: Progress) -> _Estimate:
+    def _estimate(self, sampler: Sampler, alpha: float, work: Work) -> _Estimate:
         """Steps 1 to 3."""
 
         def report(sampler: Sampler, detail: str = "") -> None:
-            self._num_stages += 1
             moves = f", {sampler.num_moves} moves a stage" * sampler.has_moved
-            bar.update(self._num_stages, detail=f"alpha {sampler.alpha:.3g}{moves}{detail}")
+            work.report(f"alpha {sampler.alpha:.3g}{moves}{detail}")
 
         if not np.isfinite(sampler.sample.state.risk + sampler.sample.state.slopes.sum()):
             return _Estimate(sampler.sample, failure=OVERFLOW)

@@ -37,14 +37,22 @@ from mfgnn.gibbs.newton import (
     prediction_scale,
 )
 from mfgnn.gibbs.rules import Rule
-from mfgnn.gibbs.solution import CONVERGED, INFINITE_MASS, OVERFLOW, GibbsSolution, Outcome
+from mfgnn.gibbs.solution import (
+    CONVERGED,
+    INFINITE_MASS,
+    OVERFLOW,
+    GibbsSolution,
+    Outcome,
+    unfinished,
+)
 from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem, check_host_problem
 from mfgnn.model.networks import join
 from mfgnn.model.tasks import loss_name
-from mfgnn.progress import Progress
 from mfgnn.status import Status
+from mfgnn.work import OutOfWork, Work, evaluation_work
 
+DEFAULT_TOLERANCE = 1e-4
 MIN_EFFECTIVE_SAMPLE_SIZE = 100
 _MIN_TOLERANCE, _MAX_DUALITY_GAP = 1e-6, 1e-8
 _INITIAL_SIZE = 4096
@@ -53,12 +61,19 @@ _MAX_STAGES, _MAX_ROUNDS, _MAX_DIVERGENT_ROUNDS = 60, 16, 3
 _STAGE_KL, _STAGE_MASS = 1.0, 0.01
 # The skeleton's tolerance, and the work of a solve counted as particles on a float32 kernel.
 _SKELETON_TOLERANCE, _TYPICAL_EVALUATIONS = 1e-4, 2**19
-# Under a minute on two cores, with an activation counted as 32 multiplications.
-_QUICK_MULTIPLICATIONS = 2**36
+# The work of evaluating each point once, in a solve of under a minute on two cores, and in one that
+# takes as long as compiling the particle solver.
+_QUICK_MULTIPLICATIONS, _COMPILATION = 2**36, 2**31
+# What else that solver costs, in points of a rule: its pool at its default tolerance, and its
+# stages for each unit of √KL, which is about how many it takes.
+_POOL_POINTS, _STAGE_POINTS = 2**15, 2**18
 # A point whose features are not stored is evaluated again in every product of Newton's method.
 _UNSTORED_COST = 6
 # In more dimensions, a measure that takes several stages is never resolved quickly.
 _MAX_QUICK_DIMENSION = 32
+# Sobol points lose their advantage on a rough integrand. Of 42 models of MUTAG and PROTEINS, none
+# above a tenth of this `_stiffness` was resolved at that price, so not even a first rule is tried.
+_MAX_STIFFNESS = 1e6
 # A rule is fitted to tails no heavier than this; see `tail_growth`.
 _MAX_TAIL_GROWTH = 0.99
 
@@ -120,8 +135,9 @@ class AdaptiveSolver:
         self._generator = np.random.default_rng(0)
         negligible = min(self.tolerance, 1e-2) / 1e3
         self._builder = RuleBuilder(self.family, self.exact_factors, negligible, self._generator)
-        self._size, self._num_rules, self._skeleton_rms = _INITIAL_SIZE, 0, 0.0
-        self._work_left = math.inf
+        self._size, self._skeleton_rms = _INITIAL_SIZE, 0.0
+        self._total_points, self._max_total, self._has_rival = 0, math.inf, False
+        self._latest: tuple[float, Marginal, State] | None = None
         if self.family.has_large_features(types, VERY_LARGE_SCALE):
             # A skeleton is fitted where the mass is known to be, and would hide narrow modes.
             self._switch_to_exact()
@@ -130,14 +146,33 @@ class AdaptiveSolver:
 
     @np.errstate(over="ignore", invalid="ignore")
     def solve(
-        self, init: GibbsSolution | None, bar: Progress, *, only_if_quick: bool = False
+        self,
+        init: GibbsSolution | None,
+        work: Work,
+        *,
+        only_if_quick: bool = False,
+        only_if_fastest: bool = False,
     ) -> GibbsSolution:
         """Takes the steps of this module's docstring, from the prior or from another solution.
 
-        With ``only_if_quick``, it raises `TooExpensive` as soon as it expects to take long.
+        It raises `TooExpensive` as soon as it expects to take long, if ``only_if_quick``, or to
+        take longer than particles would, if ``only_if_fastest``.
         """
-        self._work_left = self._quick_work if only_if_quick else math.inf
-        dual, state = self.continuation(init, bar)
+        self._max_total = self._quick_points if only_if_quick else math.inf
+        self._has_rival = only_if_fastest
+        if only_if_fastest and not self._builder.uses_grids and self._stiffness > _MAX_STIFFNESS:
+            raise TooExpensive
+        try:
+            with work.counting():
+                iterate = self._refine(*self.continuation(init, work), work)
+        except OutOfWork:
+            alpha, marginal, state = self._latest or self._at_prior()
+            unknown = Errors(math.inf, math.inf, math.inf)
+            iterate = _Iterate(marginal, state, unknown, math.inf, unfinished(work.limit, alpha))
+        return self._solution(iterate)
+
+    def _refine(self, dual: DualProblem, state: State, work: Work) -> _Iterate:
+        """Steps 2 to 5."""
         marginal, modes, divergent_rounds = self.marginal(dual, state), None, 0
         for _ in range(_MAX_ROUNDS):
             adapted, start = self._next_rule(marginal, state.dual_variables, self.max_points, modes)
@@ -146,8 +181,8 @@ class AdaptiveSolver:
                 iterate = self._solve_without_skeleton(iterate, adapted.rule)
             iterate, modes = self._check_coverage(iterate, adapted)
             marginal, state, errors, _, outcome = iterate
-            detail = f"{len(marginal.latent):,} points, error {errors.largest:.0e}"
-            bar.update(self._num_rules, detail=detail)
+            self._latest = dual.alpha, marginal, state
+            work.report(f"{len(marginal.latent):,} points, error {errors.largest:.0e}")
             divergent_rounds = divergent_rounds + 1 if outcome is INFINITE_MASS else 0
             diverged = outcome is OVERFLOW or divergent_rounds == _MAX_DIVERGENT_ROUNDS
             if outcome is CONVERGED or diverged or adapted.at_limit:
@@ -159,9 +194,9 @@ class AdaptiveSolver:
         if self._uses_skeleton:
             iterate = self._solve_without_skeleton(iterate, adapted.rule)
             iterate, _ = self._check_coverage(iterate, adapted)
-        return self._solution(iterate)
+        return iterate
 
-    def continuation(self, init: GibbsSolution | None, bar: Progress) -> tuple[DualProblem, State]:
+    def continuation(self, init: GibbsSolution | None, work: Work) -> tuple[DualProblem, State]:
         """Step 1: a rough solution by continuation in α, with a new small rule for each stage."""
         marginal, start, alpha = self._starting_point(init)
         max_points = max(self.max_points // 16, min(self.max_points, 4 * _INITIAL_SIZE))
@@ -173,10 +208,11 @@ class AdaptiveSolver:
             stage = dual._replace(alpha=alpha)
             state, _ = stage.solve(state, precision=0.01, gap=1e-3 / alpha)
             marginal, start = self.marginal(dual, state), state.dual_variables
-            bar.update(self._num_rules, detail=f"alpha {alpha:.3g}")
+            self._latest = alpha, marginal, state
+            work.report(f"alpha {alpha:.3g}")
             if alpha == dual.alpha:
                 break
-            if self._work_left < math.inf and self._builder.dimension > _MAX_QUICK_DIMENSION:
+            if self._max_total < math.inf and self._builder.dimension > _MAX_QUICK_DIMENSION:
                 raise TooExpensive
             if not self._builder.uses_grids:
                 self._add_missed_modes(stage, state, _STAGE_MASS)
@@ -194,7 +230,6 @@ class AdaptiveSolver:
         modes: np.ndarray | None = None,
     ) -> tuple[AdaptedRule, np.ndarray]:
         """Step 2: a rule for the measure, or else for the prior, and the θ to start from on it."""
-        self._num_rules += 1
         if marginal is None:
             sample = self._generator.standard_normal((_INITIAL_SIZE, self._builder.dimension))
         else:
@@ -207,20 +242,44 @@ class AdaptiveSolver:
         marginals = [] if marginal is None else [marginal]
         self._check_work(min(self._size, max_points))
         adapted = self._builder.build(marginals, self._size, max_points, modes=modes)
-        self._work_left -= len(adapted.rule.latent)
+        self._total_points += len(adapted.rule.latent)
         return adapted, start
 
+    def _at_prior(self) -> tuple[float, Marginal, State]:
+        """What a solve has reached before its first stage."""
+        dual = self.dual_problem(self._builder.build([], _INITIAL_SIZE, self.max_points).rule)
+        state = dual.at(np.zeros(len(self.problem.labels) * self.family.num_outputs))
+        return 0.0, self.marginal(dual, state), state
+
     @property
-    def _quick_work(self) -> float:
+    def _quick_points(self) -> float:
         """Points in all rules together. Grids get more, since their error falls much faster."""
-        num_types, dimension = self.exact_factors.types.shape
-        on_sobol = _QUICK_MULTIPLICATIONS / (num_types * (dimension + 32))
+        on_sobol = _QUICK_MULTIPLICATIONS / evaluation_work(*self.exact_factors.types.shape)
         if on_sobol > (stored := HostMatrix.capacity(self.exact_factors)):
             on_sobol = stored + (on_sobol - stored) / _UNSTORED_COST
         return min(2 * self.max_points, math.inf if self._builder.uses_grids else on_sobol)
 
+    @property
+    def _price_of_particles(self) -> float:
+        """How many points take as long as a solve by particles, at the KL reached so far."""
+        kl = max(float(self._latest[2].masses.kl), 0) if self._latest else 0
+        compilation = _COMPILATION / evaluation_work(*self.exact_factors.types.shape)
+        return compilation + _POOL_POINTS + _STAGE_POINTS * math.sqrt(kl)
+
+    @property
+    def _stiffness(self) -> float:
+        """α·E_π Φ², times the variance of u·z if that is above 1, from a few draws."""
+        family, factors, size = self.family, self.exact_factors, 32
+        latent = np.random.default_rng(0).standard_normal((size, self._builder.dimension))
+        features = HostMatrix(factors, family.to_hidden(latent), store=False)
+        _, mean, variance = family.output.cumulants(np.zeros(size))
+        second_moment = features.squares((variance + mean**2) / size).mean()
+        scale = max(family.feature_scale(factors.types), 1)
+        return float(self.problem.alpha) * second_moment * scale**2
+
     def _check_work(self, num_points: float) -> None:
-        if num_points > self._work_left:
+        is_slower = self._has_rival and num_points > self._price_of_particles
+        if is_slower or self._total_points + num_points > self._max_total:
             raise TooExpensive
 
     def _solve_on(self, rule: Rule, start: np.ndarray) -> _Iterate:
@@ -441,7 +500,7 @@ def induced_measure(
 
     # It is the Gibbs measure of the risk's tangent at m, whose minimum is the dual value.
     solver = AdaptiveSolver(problem, tangent, tolerance, max_points)
-    found = solver.solve(None, Progress("", enabled=False))
+    found = solver.solve(None, Work())
     return Induced(
         found.measure,
         found.predictions,

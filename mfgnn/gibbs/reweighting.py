@@ -22,6 +22,7 @@ from mfgnn.embedding.base import Embedding, sum_outputs
 from mfgnn.embedding.factors import Factors
 from mfgnn.embedding.matrices import (
     BlockMatrix,
+    DeviceMatrix,
     FeatureMatrix,
     output_matrix,
     require_factors,
@@ -33,6 +34,7 @@ from mfgnn.gibbs.newton import DualProblem, Risk, State, prediction_scale
 from mfgnn.gibbs.newton_matrix import NewtonMatrix, varying_directions
 from mfgnn.gibbs.rules import Rule
 from mfgnn.model import blocks as block_diagonal
+from mfgnn.work import spend
 
 # Entries of graphs × particles that are stored (1 GB). Other features are computed again each time.
 MAX_STORED = 2**28
@@ -55,7 +57,7 @@ class Block(NamedTuple):
 
     points: np.ndarray
     log_weights: np.ndarray
-    features: FeatureMatrix
+    features: DeviceMatrix
 
 
 class Deviations(NamedTuple):
@@ -120,6 +122,7 @@ class Reweighter:
     def block(self, points: np.ndarray, log_weights: Any, num_before: int = 0) -> Block:
         """Its features are stored if they fit beside those of ``num_before`` other points."""
         store = (num_before + len(points)) * self.num_rows <= MAX_STORED
+        spend(len(points) * self.density.work(self.embedding))
         params = self.density.params(points)
         features = output_matrix(self.embedding, params, store=store, mesh=self.mesh)
         return Block(points, np.broadcast_to(log_weights, len(points)), features)

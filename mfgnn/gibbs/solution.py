@@ -39,6 +39,16 @@ INFINITE_MASS = Outcome(
 )
 
 
+def unfinished(limit: float, alpha: float) -> Outcome:
+    """The outcome of a solve that its limit on work stopped at this α."""
+    return Outcome(
+        Status.UNFINISHED,
+        f"The solve stopped at its limit of {limit:.2g} multiplications, having reached "
+        f"α = {alpha:.3g}",
+        "Raise max_work or tolerance, or lower alpha.",
+    )
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class GibbsSolution:
     """The result of `solve_gibbs`: the minimiser m of V = R + KL(m‖π)/α, in NumPy float64.
@@ -90,6 +100,7 @@ class GibbsSolution:
         - ``"not stationary"``: Newton's method did not reach the fixed point, or the result of the
           particles still depends on the number of moves.
         - ``"diverged"``: the risk is not finite, or the measure cannot be normalised.
+        - ``"unfinished"``: the solve stopped at ``max_work``.
         """
         return self.measure.status
 

@@ -15,28 +15,27 @@ from jax.sharding import Mesh
 from mfgnn.arguments import choose, optional, positive, positive_finite, random_key
 from mfgnn.embedding.devices import flatten_mesh
 from mfgnn.errors import InputError, warn
-from mfgnn.gibbs import particles
+from mfgnn.gibbs import particles, quadrature
 from mfgnn.gibbs.marginal import why_unsupported
 from mfgnn.gibbs.measure import numpy_generator
 from mfgnn.gibbs.newton import check_convex, host_risk
-from mfgnn.gibbs.quadrature import AdaptiveSolver, TooExpensive
 from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.measure.problem import Problem, check_host_problem
+from mfgnn.model.neuron import template_for
 from mfgnn.progress import Progress
 from mfgnn.status import ConvergenceWarning, Status
+from mfgnn.work import Work, evaluation_work
 
 METHODS = ("auto", "quadrature", "particles")
 # Particles cannot be expected to reach a smaller tolerance.
 _MIN_PARTICLE_TOLERANCE = 1e-3
 # Beyond this dimension, or this stiffness α·γ², the quadrature is not tried.
 _MAX_DIMENSION, _MAX_STIFFNESS = 512, 1e6
-
-
-class _Default(float):
-    """A default that can be told from the same number given by the user."""
-
-
-DEFAULT_TOLERANCE = _Default(1e-4)
+# The default limit on work: a minute or two on two cores, or on large data this many evaluations of
+# a neuron, which are several solves that move their particles.
+_MAX_WORK, _MAX_EVALUATIONS = 1e12, 2**24
+# The statuses after which the other method is not tried.
+_FINAL = tuple(map(str, (Status.CONVERGED, Status.DIVERGED, Status.UNFINISHED)))
 
 
 def solve_gibbs(
@@ -45,10 +44,11 @@ def solve_gibbs(
     method: str = "auto",
     key: jax.Array | None = None,
     init: GibbsSolution | None = None,
-    tolerance: float = DEFAULT_TOLERANCE,
+    tolerance: float | None = None,
     max_points: int | None = None,
     num_particles: int | None = None,
     max_moves: int = particles.DEFAULT_MAX_MOVES,
+    max_work: float | None = None,
     mesh: Mesh | None = None,
     progress: bool = True,
 ) -> GibbsSolution:
@@ -71,18 +71,20 @@ def solve_gibbs(
     Args:
         problem: What to solve.
         method: One of those, or ``"auto"``: the quadrature, which changes to particles as soon as
-            it expects to fail. It does not change if ``max_points`` is given, or a ``tolerance``
-            under 1e-3.
+            it expects to fail or to take longer than they would. It does not change if
+            ``max_points`` is given, or a ``tolerance`` under 1e-3.
         key: The randomness of the particles. Without it, a problem always has the same result.
         init: A solution for the quadrature to start from, for the same graphs at another α or with
             other counts. Particles start from the prior; see `gibbs_path`.
         tolerance: The error allowed in each prediction and in the objective, relative to the
-            largest prediction if that is above 1. If it is left out, particles aim at 0.01. The
-            quadrature needs at least 1e-6.
+            largest prediction if that is above 1. By default 1e-4 for the quadrature, which
+            needs at least 1e-6, and 0.01 for particles.
         max_points: A limit on the size of the integration rule, or on the pooled particles. By
             default 2²¹ or 2¹⁸, and less for large data.
         num_particles: The particles that are moved. By default 4,096, and more where needed.
         max_moves: A limit on the Hamiltonian moves of each particle between two values of α.
+        max_work: A limit on the multiplications, at which the solve stops as ``"unfinished"``. By
+            default 10¹², which take a minute or two on two cores, and more for large data.
         mesh: Devices that share the particles.
         progress: Whether to show progress on stderr.
 
@@ -119,8 +121,8 @@ def solve_gibbs(
     if not isinstance(init, GibbsSolution | None):
         raise InputError(f"init must be a result of solve_gibbs, not {init!r}.")
     options = {"num_particles": num_particles, "max_moves": max_moves, "mesh": mesh}
-    solver = _Solver(problem, method, key, tolerance, max_points, options, init)
-    with Progress("Solving", enabled=progress) as bar:
+    solver = _Solver(problem, method, key, tolerance, max_points, max_work, options, init)
+    with Progress("Solving, in 10⁹ multiplications", enabled=progress) as bar:
         solution = solver.solve(float(problem.alpha), bar)
     if not solution.converged:
         warn(solution.message, ConvergenceWarning)
@@ -133,10 +135,11 @@ def gibbs_path(
     *,
     key: jax.Array | None = None,
     method: str = "particles",
-    tolerance: float = DEFAULT_TOLERANCE,
+    tolerance: float | None = None,
     max_points: int | None = None,
     num_particles: int | None = None,
     max_moves: int = particles.DEFAULT_MAX_MOVES,
+    max_work: float | None = None,
     mesh: Mesh | None = None,
     progress: bool = True,
 ) -> list[GibbsSolution]:
@@ -153,6 +156,7 @@ def gibbs_path(
         max_points: As for `solve_gibbs`.
         num_particles: As for `solve_gibbs`.
         max_moves: As for `solve_gibbs`.
+        max_work: As for `solve_gibbs`, for each α.
         mesh: As for `solve_gibbs`.
         progress: Whether to show progress on stderr.
 
@@ -174,9 +178,9 @@ def gibbs_path(
     if not (wanted := [positive("Each alpha", alpha) for alpha in alphas]):
         raise InputError("alphas is empty. Give at least one α.")
     options = {"num_particles": num_particles, "max_moves": max_moves, "mesh": mesh}
-    solver, found = _Solver(problem, method, key, tolerance, max_points, options), {}
+    solver, found = _Solver(problem, method, key, tolerance, max_points, max_work, options), {}
     try:
-        with Progress("Solving", enabled=progress) as bar:
+        with Progress("Solving, in 10⁹ multiplications", enabled=progress) as bar:
             for alpha in sorted(set(wanted)):
                 found[alpha] = solver.solve(alpha, bar)
     except KeyboardInterrupt:
@@ -189,6 +193,15 @@ def gibbs_path(
     return [found[alpha] for alpha in wanted if alpha in found]
 
 
+def work_limit(problem: Problem, max_work: float | None) -> float:
+    """The checked ``max_work``, or its default for this problem."""
+    if max_work is not None:
+        return positive_finite("max_work", max_work)
+    leaves = jax.tree.leaves(template_for(problem.model, problem.schema))
+    evaluation = evaluation_work(problem.embedding.cost, sum(leaf.size for leaf in leaves))
+    return max(_MAX_WORK, _MAX_EVALUATIONS * evaluation)
+
+
 class _Solver:
     """Solves at growing values of α. Once it has changed to particles, it stays with them."""
 
@@ -197,8 +210,9 @@ class _Solver:
         problem: Problem,
         method: str,
         key: jax.Array | None,
-        tolerance: float,
+        tolerance: float | None,
         max_points: int | None,
+        max_work: float | None,
         options: dict[str, Any],
         init: GibbsSolution | None = None,
     ) -> None:
@@ -206,49 +220,66 @@ class _Solver:
         check_convex(problem)
         self.problem, self.method, self.last = problem, choose("method", method, METHODS), init
         self.key = optional(lambda _, key: random_key(key))("key", key)
-        self.tolerance, self.max_points = tolerance, max_points
+        self.tolerance = optional(positive_finite)("tolerance", tolerance)
+        self.max_points, self.max_work = max_points, work_limit(problem, max_work)
         self.options: dict[str, Any] = options | {
             "mesh": flatten_mesh(options["mesh"]),
             "max_points": max_points,
+            "tolerance": self.tolerance or particles.DEFAULT_TOLERANCE,
         }
         self.particles: particles.ParticleSolver | None = None
-        is_default = isinstance(tolerance, _Default)
-        if not is_default:
-            self.options["tolerance"] = positive_finite("tolerance", tolerance)
         if self.method == "auto" and why_unsupported(
             problem.model, problem.prior, problem.num_outputs
         ):
             self.method = "particles"
         elif self.method == "auto":
-            is_precise = not is_default and tolerance < _MIN_PARTICLE_TOLERANCE
+            is_precise = tolerance is not None and tolerance < _MIN_PARTICLE_TOLERANCE
             self.method = "quadrature" if is_precise or max_points is not None else "auto"
 
     def solve(self, alpha: float, bar: Progress) -> GibbsSolution:
-        if self.method != "particles" and (solution := self._by_quadrature(alpha, bar)):
-            self.last = solution
+        work = Work(self.max_work, bar)
+        if self.method == "particles":
+            return self._by_particles(alpha, work)
+        if self.method == "quadrature":
+            return self._by_quadrature(alpha, work)
+        if solution := self._try_quadrature(alpha, work, only_if_fastest=True):
             return solution
         self.method = "particles"
+        if (sampled := self._by_particles(alpha, work)).status in _FINAL:
+            return sampled
+        # The quadrature may have been only the slower of the two.
+        solution = self._try_quadrature(alpha, work, only_if_fastest=False)
+        return solution if solution and solution.converged else sampled
+
+    def _by_particles(self, alpha: float, work: Work) -> GibbsSolution:
         with jax.set_mesh(None):
             if self.particles is None:
                 generator = (
                     np.random.default_rng(0) if self.key is None else numpy_generator(self.key)
                 )
                 self.particles = particles.ParticleSolver(self.problem, generator, **self.options)
-            return self.particles.solve(alpha, bar)
+            return self.particles.solve(alpha, work)
 
-    def _by_quadrature(self, alpha: float, bar: Progress) -> GibbsSolution | None:
-        """The solution, or None if the method is "auto" and particles will do better."""
-        problem: Any = self.problem.replace(alpha=alpha)
-        if self.method == "auto":
-            dimension = problem.model.dimension(problem.schema.num_features)
-            if dimension > _MAX_DIMENSION or alpha * problem.model.output_scale**2 > _MAX_STIFFNESS:
-                return None
+    def _by_quadrature(self, alpha: float, work: Work, **conditions: bool) -> GibbsSolution:
+        problem = self.problem.replace(alpha=alpha)
         risk = host_risk(problem.loss, problem.labels, problem.counts)
-        solver = AdaptiveSolver(problem, risk, self.tolerance, self.max_points)
-        if self.method == "quadrature":
-            return solver.solve(self.last, bar)
-        try:
-            solution = solver.solve(self.last, bar, only_if_quick=True)
-        except TooExpensive:
+        tolerance = self.tolerance or quadrature.DEFAULT_TOLERANCE
+        solver = quadrature.AdaptiveSolver(problem, risk, tolerance, self.max_points)
+        self.last = solver.solve(self.last, work, **conditions)
+        return self.last
+
+    def _try_quadrature(
+        self, alpha: float, work: Work, *, only_if_fastest: bool
+    ) -> GibbsSolution | None:
+        """The solution, or None if particles will do better."""
+        model: Any = self.problem.model
+        dimension = model.dimension(self.problem.schema.num_features)
+        if dimension > _MAX_DIMENSION or alpha * model.output_scale**2 > _MAX_STIFFNESS:
             return None
-        return solution if solution.converged or solution.status == str(Status.DIVERGED) else None
+        try:
+            found = self._by_quadrature(
+                alpha, work, only_if_quick=True, only_if_fastest=only_if_fastest
+            )
+        except quadrature.TooExpensive:
+            return None
+        return found if found.status in _FINAL else None

@@ -45,8 +45,8 @@ from mfgnn.gibbs.quadrature import (
 from mfgnn.gibbs.rules import Rule
 from mfgnn.learners.base import Fit, FitKind, Learner
 from mfgnn.measure.problem import Problem, check_host_problem, with_embedding
-from mfgnn.progress import Progress
 from mfgnn.status import ConvergenceWarning, Status, first_failure
+from mfgnn.work import Work
 
 _NUM_RESAMPLES = 7
 _INITIAL_SIZE = 512
@@ -261,7 +261,7 @@ def _tune_rule(
             )
         return marginals
 
-    dual, state = solver.continuation(None, Progress("", enabled=False))
+    dual, state = solver.continuation(None, Work())
     states, _ = _solve_each(dual, risks, [state] * len(risks), tolerance)
     marginals = checked_marginals(dual, states)
     # The search for modes is expensive, and a resample near the prior has those of the problem.

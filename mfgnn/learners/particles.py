@@ -13,10 +13,11 @@ from mfgnn.gibbs.measure import numpy_generator, padded
 from mfgnn.gibbs.newton import check_convex
 from mfgnn.gibbs.particles import DEFAULT_MAX_MOVES, ParticleSolver, check_particle_options
 from mfgnn.gibbs.solution import GibbsSolution
+from mfgnn.gibbs.solver import work_limit
 from mfgnn.learners.base import Fit, FitKind, Learner
 from mfgnn.measure.problem import Problem, check_problem
-from mfgnn.progress import Progress
 from mfgnn.status import ConvergenceWarning
+from mfgnn.work import Work
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class Particles(Learner):
         max_points: As for `solve_gibbs`.
         max_moves: As for `solve_gibbs`.
         min_points: The fewest particles to pool. By default `tune` takes it from a pilot solve.
+        max_work: As for `solve_gibbs`, for each fit.
 
     Examples:
         >>> key = jax.random.key(0)
@@ -48,12 +50,14 @@ class Particles(Learner):
     max_points: int | None = None
     max_moves: int = DEFAULT_MAX_MOVES
     min_points: int | None = None
+    max_work: float | None = None
 
     _fit_kind = FitKind.SAMPLED
     _runs_on_host = True
 
     def __post_init__(self) -> None:
         positive_finite("tolerance", self.tolerance)
+        optional(positive_finite)("max_work", self.max_work)
         check_particle_options(self.num_particles, self.max_moves)
         for name in ("max_points", "min_points"):
             optional(count)(name, getattr(self, name))
@@ -101,6 +105,8 @@ class Particles(Learner):
                 "Particles runs on the host. Under jit or vmap, use Exact or Langevin."
             )
         check_convex(problem)
-        solver = ParticleSolver(problem, numpy_generator(key), **dataclasses.asdict(self))
+        options = dataclasses.asdict(self)
+        work = Work(work_limit(problem, options.pop("max_work")))
+        solver = ParticleSolver(problem, numpy_generator(key), **options)
         with jax.set_mesh(None):
-            return solver.solve(float(problem.alpha), Progress("", enabled=False))
+            return solver.solve(float(problem.alpha), work)

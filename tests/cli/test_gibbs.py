@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import matplotlib.image
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 
 import mfgnn as mf
 from mfgnn.cli.main import main
+from mfgnn.errors import InputError
+from mfgnn.gibbs import particles
 from tests.gibbs.triangles import write_triangles
 
 
@@ -74,6 +77,15 @@ def test_each_replica_is_measured_on_its_own(triangles, tmp_path):
 def test_bad_flags_are_refused(flags, message, tmp_path, capsys):
     assert main(["gibbs", "--out", str(tmp_path), *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flags", "tolerance"), [([], 1e-2), (["--tolerance", "1e-4"], 1e-4)])
+def test_a_tolerance_that_is_given_reaches_the_particles(flags, tolerance, triangles, monkeypatch):
+    monkeypatch.setattr(mf, "use_cpu_cores", lambda _: None)
+    monkeypatch.setattr(particles, "ParticleSolver", made := mock.Mock(side_effect=InputError))
+    out = ["--out", str(triangles.parent / "out")]
+    assert main(["gibbs", str(triangles), "--method", "particles", *out, *flags]) == 2
+    assert made.call_args.kwargs["tolerance"] == tolerance
 
 
 def test_results_are_not_replaced(tmp_path, capsys):

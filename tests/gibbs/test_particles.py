@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from flax import nnx
 from particle_accuracy import true_error
 
 import mfgnn as mf
-from mfgnn.gibbs import particles, reweighting, sampler
+from mfgnn import progress
+from mfgnn.gibbs import adaptation, particles, quadrature, reweighting, sampler, solver
 from tests import own_parts
 from tests.gibbs import brute_force, polar_grid
 from tests.gibbs.brute_force import orthonormal_rows, random_graphs
@@ -167,6 +169,54 @@ def test_auto_keeps_the_quadrature_near_the_prior_in_many_dimensions():
     assert found.method == "quadrature" and found.error < 1e-4
 
 
+@pytest.mark.parametrize(("intercept", "most_rules"), [(0.0, 4), (100.0, 0)])
+def test_auto_changes_to_particles_before_a_large_rule(intercept, most_rules, monkeypatch):
+    model = mf.GCN(output_bound=None, output_scale=30.0, intercept=intercept)
+    sizes, build = [], adaptation.RuleBuilder.build
+    monkeypatch.setattr(
+        adaptation.RuleBuilder, "build", lambda *x, **y: sizes.append(x[2]) or build(*x, **y)
+    )
+    monkeypatch.setattr(particles.ParticleSolver, "solve", mock.Mock(side_effect=StopIteration))
+    with pytest.raises(StopIteration):
+        solve(mf.Problem(random_graphs(0, 60, 6), model, 1.0), method="auto")
+    assert len(sizes) <= most_rules and sum(sizes) < 2**16
+
+
+def test_auto_returns_to_the_quadrature_if_particles_fail(monkeypatch):
+    monkeypatch.setattr(quadrature.AdaptiveSolver, "_price_of_particles", 0)
+    assert solve(MOVING, method="auto").method == "particles"
+    found = solve(MOVING, method="auto", max_moves=2)
+    assert found.method == "quadrature" and found.converged
+
+
+@pytest.mark.parametrize("method", ["quadrature", "particles"])
+@pytest.mark.parametrize("max_work", [1, 3e7])
+def test_a_solve_stops_at_its_limit_on_work(method, max_work, tmp_path):
+    with pytest.warns(mf.ConvergenceWarning, match="Raise max_work"):
+        options = {"method": method, "max_work": max_work, "progress": False}
+        found, again = (mf.solve_gibbs(MOVING, **options) for _ in range(2))
+    assert (found.status, found.error, found.alpha) == ("unfinished", np.inf, MOVING.alpha)
+    assert not found.converged and np.array_equal(found.predictions, again.predictions)
+    mf.save(tmp_path / "found", found)
+    measure = mf.restore(tmp_path / "found").measure
+    assert measure.status == "unfinished"
+    np.testing.assert_allclose(measure.predict(DATA), found.predictions, atol=1e-4)
+
+
+def test_solves_and_fits_have_a_limit_on_work_by_default(monkeypatch):
+    monkeypatch.setattr(solver, "_MAX_WORK", 1e6)
+    monkeypatch.setattr(solver, "_MAX_EVALUATIONS", 1)
+    assert solve(MOVING).status == mf.Particles().fit(MOVING, KEY).measure.status == "unfinished"
+    assert solve(MOVING, max_work=1e12).converged
+
+
+def test_progress_is_shown_within_a_stage(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    mf.solve_gibbs(MOVING, method="particles")
+    lines = [line for line in capsys.readouterr().err.splitlines() if "alpha" in line]
+    assert len(lines) > 10 * len({line.partition("alpha")[2] for line in lines}) > 0
+
+
 def test_features_that_are_not_stored_give_the_same_solution(monkeypatch):
     problem = MOVING.replace(alpha=5.0)
     stored = solve(problem)
@@ -239,10 +289,10 @@ def test_a_path_has_every_alpha_in_the_order_given():
 
 
 def test_an_interrupted_path_keeps_what_is_finished(monkeypatch):
-    def interrupted(self, alpha, bar):
+    def interrupted(self, alpha, work):
         if alpha > 2:
             raise KeyboardInterrupt
-        return real(self, alpha, bar)
+        return real(self, alpha, work)
 
     real = particles.ParticleSolver.solve
     monkeypatch.setattr(particles.ParticleSolver, "solve", interrupted)
