@@ -4,6 +4,7 @@ JAX and matplotlib are imported inside the methods, so that ``mfgnn --help`` is 
 """
 
 import dataclasses
+import functools
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from mfgnn.studies.reproduction import Grid
 
 _TRAIN_FRACTION = 0.7
+# That of `mfgnn fit`, which chooses models as stiff as particles can resolve at it.
+_COARSE_TOLERANCE = 0.05
 _REDRAW_FLAGS = ("out", "quiet", "traceback", "no_compilation_cache")
 _INTEGRATORS = {
     "baoab": "BAOAB",
@@ -164,8 +167,8 @@ class Gibbs(ProblemOptions):
     method: str = "auto"
     """The solver: quadrature, particles, or auto, which takes particles where quadrature fails."""
     tolerance: float | None = None
-    """The largest error allowed in the solver's predictions; by default 1e-4 for quadrature and
-    0.01 for particles. Under 1e-3, auto keeps to quadrature."""
+    """The largest error allowed in the solver's predictions; by default 1e-4 for quadrature, and
+    0.01 for particles, or 0.05 if they miss that. Under 1e-3, auto keeps to quadrature."""
     max_points: int | None = None
     """The maximum size of the solver's integration rule, or of its pool of particles."""
     max_moves: int = 128
@@ -198,19 +201,22 @@ class Gibbs(ProblemOptions):
         split_key = jax.random.fold_in(run_key, 3)
         split = choose_split(self.load(), self.train_fraction, default=1.0, key=split_key)
         problem = self.problem(split.train)
+        solve = functools.partial(
+            mf.solve_gibbs,
+            problem,
+            key=jax.random.fold_in(run_key, 2),
+            max_points=self.max_points,
+            max_moves=self.max_moves,
+            max_work=self.max_work,
+            mesh=mesh,
+            progress=not self.quiet,
+        )
         # A failure becomes the error below.
         with warnings.catch_warnings(action="ignore", category=mf.ConvergenceWarning):
-            exact = mf.solve_gibbs(
-                problem,
-                method=self.method,
-                key=jax.random.fold_in(run_key, 2),
-                tolerance=self.tolerance,
-                max_points=self.max_points,
-                max_moves=self.max_moves,
-                max_work=self.max_work,
-                mesh=mesh,
-                progress=not self.quiet,
-            )
+            exact = solve(method=self.method, tolerance=self.tolerance)
+            is_noisy = exact.method == "particles" and exact.status == "imprecise"
+            if is_noisy and self.tolerance is None:
+                exact = solve(method="particles", tolerance=_COARSE_TOLERANCE)
         if not exact.converged:
             raise InputError(with_flags(exact.message))
         report = measure_convergence(
@@ -238,8 +244,9 @@ class Gibbs(ProblemOptions):
 class Gap(ProblemOptions):
     """Estimate the generalization gap in several ways, and compare it with the bounds."""
 
-    learner: str = "exact"
-    """How each model is trained: exact (quadrature), particles (at any stiffness) or langevin."""
+    learner: str = "auto"
+    """How each model is trained: exact (quadrature), particles (at any stiffness), langevin, or
+    auto, which takes particles where the problem is too stiff for quadrature."""
     train_fraction: Annotated[float | None, shown_default(_TRAIN_FRACTION)] = None
     """The fraction of the labelled examples in a training set. Unless it is given, a split in the
     files is used."""
@@ -270,13 +277,17 @@ class Gap(ProblemOptions):
             self._measure(mesh)
 
     def _measure(self, mesh: "Mesh | None") -> None:
+        from mfgnn.gibbs.solver import suits_quadrature
         from mfgnn.report.gap import measure_gap
 
-        learner, (key,) = self._learner(), self.keys(1)
-        data = self.load()
+        learners, (key,) = self._learners(), self.keys(1)
+        name = choose("learner", self.learner, ("auto", *learners))
+        problem = self.problem(data := self.load())
+        if name == "auto":
+            name = "exact" if suits_quadrature(problem) else "particles"
         report = measure_gap(
-            self.problem(data),
-            learner,
+            problem,
+            learners[name],
             draw_split=lambda key: _split_for_gap(data, self.train_fraction, key),
             num_replicates=self.replicates,
             num_folds=self.folds,
@@ -293,11 +304,10 @@ class Gap(ProblemOptions):
 
         self.publish(report.tables(), report.problem, report.split, report.summary(), files)
 
-    def _learner(self) -> "mf.Learner":
+    def _learners(self) -> "dict[str, mf.Learner]":
         steps = None if self.steps is None else count("--steps", self.steps)
         langevin = mf.Langevin(num_particles=count("--particles", self.particles), num_steps=steps)
-        learners = {"exact": mf.Exact(), "particles": mf.Particles(), "langevin": langevin}
-        return learners[choose("learner", self.learner, learners)]
+        return {"exact": mf.Exact(), "particles": mf.Particles(), "langevin": langevin}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -71,9 +71,6 @@ _POOL_POINTS, _STAGE_POINTS = 2**15, 2**18
 _UNSTORED_COST = 6
 # In more dimensions, a measure that takes several stages is never resolved quickly.
 _MAX_QUICK_DIMENSION = 32
-# Sobol points lose their advantage on a rough integrand. Of 42 models of MUTAG and PROTEINS, none
-# above a tenth of this `_stiffness` was resolved at that price, so not even a first rule is tried.
-_MAX_STIFFNESS = 1e6
 # A rule is fitted to tails no heavier than this; see `tail_growth`.
 _MAX_TAIL_GROWTH = 0.99
 
@@ -160,8 +157,6 @@ class AdaptiveSolver:
         """
         self._max_total = self._quick_points if only_if_quick else math.inf
         self._has_rival = only_if_fastest
-        if only_if_fastest and not self._builder.uses_grids and self._stiffness > _MAX_STIFFNESS:
-            raise TooExpensive
         try:
             with work.counting():
                 iterate = self._refine(*self.continuation(init, work), work)
@@ -265,17 +260,6 @@ class AdaptiveSolver:
         kl = max(float(self._latest[2].masses.kl), 0) if self._latest else 0
         compilation = _COMPILATION / evaluation_work(*self.exact_factors.types.shape)
         return compilation + _POOL_POINTS + _STAGE_POINTS * math.sqrt(kl)
-
-    @property
-    def _stiffness(self) -> float:
-        """α·E_π Φ², times the variance of u·z if that is above 1, from a few draws."""
-        family, factors, size = self.family, self.exact_factors, 32
-        latent = np.random.default_rng(0).standard_normal((size, self._builder.dimension))
-        features = HostMatrix(factors, family.to_hidden(latent), store=False)
-        _, mean, variance = family.output.cumulants(np.zeros(size))
-        second_moment = features.squares((variance + mean**2) / size).mean()
-        scale = max(family.feature_scale(factors.types), 1)
-        return float(self.problem.alpha) * second_moment * scale**2
 
     def _check_work(self, num_points: float) -> None:
         is_slower = self._has_rival and num_points > self._price_of_particles

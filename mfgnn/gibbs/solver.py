@@ -14,12 +14,14 @@ from jax.sharding import Mesh
 
 from mfgnn.arguments import choose, optional, positive, positive_finite, random_key
 from mfgnn.embedding.devices import flatten_mesh
+from mfgnn.embedding.matrices import HostMatrix, require_factors
 from mfgnn.errors import InputError, warn
 from mfgnn.gibbs import particles, quadrature
-from mfgnn.gibbs.marginal import why_unsupported
+from mfgnn.gibbs.marginal import ExponentialFamily, why_unsupported
 from mfgnn.gibbs.measure import numpy_generator
 from mfgnn.gibbs.newton import check_convex, host_risk
 from mfgnn.gibbs.solution import GibbsSolution
+from mfgnn.gibbs.trapezoid import MAX_LATTICE_DIMENSION
 from mfgnn.measure.problem import Problem, check_host_problem
 from mfgnn.model.neuron import template_for
 from mfgnn.progress import Progress
@@ -29,11 +31,12 @@ from mfgnn.work import Work, evaluation_work
 METHODS = ("auto", "quadrature", "particles")
 # Particles cannot be expected to reach a smaller tolerance.
 _MIN_PARTICLE_TOLERANCE = 1e-3
-# Beyond this dimension, or this stiffness α·γ², the quadrature is not tried.
+# Beyond this dimension or stiffness, the quadrature is not tried. On Sobol points, none of 42
+# models of MUTAG and PROTEINS above a tenth of it was resolved at the price of particles.
 _MAX_DIMENSION, _MAX_STIFFNESS = 512, 1e6
 # The default limit on work: a minute or two on two cores, or on large data this many evaluations of
-# a neuron, which are several solves that move their particles.
-_MAX_WORK, _MAX_EVALUATIONS = 1e12, 2**24
+# a neuron, which is about one solve that moves its particles.
+_MAX_WORK, _MAX_EVALUATIONS = 1e12, 2**21
 # The statuses after which the other method is not tried.
 _FINAL = tuple(map(str, (Status.CONVERGED, Status.DIVERGED, Status.UNFINISHED)))
 
@@ -193,6 +196,29 @@ def gibbs_path(
     return [found[alpha] for alpha in wanted if alpha in found]
 
 
+def suits_quadrature(problem: Problem) -> bool:
+    """Whether the quadrature takes the problem, and has a chance to be the faster method.
+
+    The stiffness is α·γ² on grids. Sobol points lose their advantage on a large or rough integrand,
+    so for them it is also α·E_π Φ² times the variance of u·z, which a few draws estimate.
+    """
+    if why_unsupported(problem.model, problem.prior, problem.num_outputs):
+        return False
+    family, alpha = ExponentialFamily.of_problem(problem), float(problem.alpha)
+    dimension = family.model.dimension(problem.schema.num_features)
+    if dimension > _MAX_DIMENSION or alpha * family.model.output_scale**2 > _MAX_STIFFNESS:
+        return False
+    if dimension <= MAX_LATTICE_DIMENSION:
+        return True
+    factors = require_factors(problem.embedding).on_host()
+    latent = np.random.default_rng(0).standard_normal((32, dimension))
+    _, mean, variance = family.output.cumulants(np.zeros(len(latent)))
+    features = HostMatrix(factors, family.to_hidden(latent), store=False)
+    second_moment = features.squares((variance + mean**2) / len(latent)).mean()
+    roughness = max(family.feature_scale(factors.types), 1) ** 2
+    return bool(alpha * second_moment * roughness <= _MAX_STIFFNESS)
+
+
 def work_limit(problem: Problem, max_work: float | None) -> float:
     """The checked ``max_work``, or its default for this problem."""
     if max_work is not None:
@@ -272,9 +298,7 @@ class _Solver:
         self, alpha: float, work: Work, *, only_if_fastest: bool
     ) -> GibbsSolution | None:
         """The solution, or None if particles will do better."""
-        model: Any = self.problem.model
-        dimension = model.dimension(self.problem.schema.num_features)
-        if dimension > _MAX_DIMENSION or alpha * model.output_scale**2 > _MAX_STIFFNESS:
+        if not suits_quadrature(self.problem.replace(alpha=alpha)):
             return None
         try:
             found = self._by_quadrature(

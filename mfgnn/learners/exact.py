@@ -122,7 +122,7 @@ class Exact(Learner):
             warn(
                 f"An integration rule of {len(rule.latent):,} points leaves an error of "
                 f"{error:.1e}, so fits will not converge. Raise max_points or tolerance, lower "
-                f"alpha, or use Langevin.{scaling_advice(problem)}",
+                f"alpha, or use Particles.{scaling_advice(problem)}",
                 ConvergenceWarning,
             )
         # The check is slow to compile, so it is left out if the features are far from large.

@@ -4,11 +4,15 @@ import math
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import matplotlib.image
 import pytest
 
+import mfgnn as mf
 from mfgnn.cli.main import main
+from mfgnn.errors import InputError
+from mfgnn.report import gap as report
 
 TRIANGLE = "3 {}\n{} 2 1 2\n{} 2 0 2\n{} 2 0 1\n"
 
@@ -83,6 +87,20 @@ def test_the_table_the_figure_and_the_summary(triangles, tmp_path):
 def test_bad_flags_are_refused_before_any_training(triangles, flags, message, capsys):
     assert main(["gap", str(triangles), *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "learner"),
+    [
+        ([], mf.Exact),
+        (["--output-scale", "1000"], mf.Particles),
+        (["--output-scale", "1000", "--learner", "exact"], mf.Exact),
+    ],
+)
+def test_a_stiff_problem_is_fitted_by_particles(triangles, flags, learner, monkeypatch):
+    monkeypatch.setattr(report, "measure_gap", measure := mock.Mock(side_effect=InputError))
+    assert main(["gap", str(triangles), *flags]) == 2
+    assert isinstance(measure.call_args.args[1], learner)
 
 
 @pytest.mark.slow

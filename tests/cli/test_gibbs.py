@@ -13,6 +13,7 @@ import mfgnn as mf
 from mfgnn.cli.main import main
 from mfgnn.errors import InputError
 from mfgnn.gibbs import particles
+from mfgnn.report import gibbs as report
 from tests.gibbs.triangles import write_triangles
 
 
@@ -86,6 +87,16 @@ def test_a_tolerance_that_is_given_reaches_the_particles(flags, tolerance, trian
     out = ["--out", str(triangles.parent / "out")]
     assert main(["gibbs", str(triangles), "--method", "particles", *out, *flags]) == 2
     assert made.call_args.kwargs["tolerance"] == tolerance
+
+
+@pytest.mark.parametrize("flags", [[], ["--tolerance", "0.01"]])
+def test_only_the_default_tolerance_gives_way_on_a_stiff_model(flags, triangles, monkeypatch):
+    monkeypatch.setattr(mf, "use_cpu_cores", lambda _: None)
+    monkeypatch.setattr(report, "measure_convergence", run := mock.Mock(side_effect=InputError))
+    stiff = ["--output-scale", "1000", "--alpha", "0.01", "--max-points", "1024"]
+    out = ["--out", str(triangles.parent / "out"), "--method", "particles"]
+    assert main(["gibbs", str(triangles), *out, *stiff, *flags]) == 2
+    assert [call.args[1].converged for call in run.call_args_list] == ([] if flags else [True])
 
 
 def test_results_are_not_replaced(tmp_path, capsys):
