@@ -69,9 +69,8 @@ class Study:
             alphas = stiffness / scale**2
             largest = MAX_ALPHA if is_small else LARGE_DATA_LIMIT / max(scale, 1)
             with warnings.catch_warnings(action="ignore"):
-                path = mf.gibbs_path(
-                    self.problem(scale, fold), alphas[alphas <= largest], key=key, **SOLVER
-                )
+                problem, wanted = self.problem(scale, fold), alphas[alphas <= largest]
+                path = mf.gibbs_path(problem, wanted, key=key, max_work=1e15, **SOLVER)
             predictions = np.full((len(alphas), len(self.data)), np.nan)
             kl = np.full(len(alphas), np.nan)
             for index, found in enumerate(path):

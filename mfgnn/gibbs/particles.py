@@ -20,6 +20,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mfgnn.arguments import count, optional, positive_finite
+from mfgnn.arrays import single_threaded_blas
 from mfgnn.embedding.base import by_example
 from mfgnn.embedding.devices import replicate
 from mfgnn.gibbs.density import MarginalDensity, density_of
@@ -152,6 +153,7 @@ class ParticleSolver:
         self._sampler = Sampler(self.reweighter, generator, size, moves)
         self._slower: Sampler | None = None
 
+    @single_threaded_blas()
     @np.errstate(over="ignore", invalid="ignore")
     def solve(self, alpha: float, work: Work) -> GibbsSolution:
         """Takes the steps of this module's docstring, at an α no smaller than the last."""

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mfgnn.arguments import count, positive_finite
+from mfgnn.arrays import single_threaded_blas
 from mfgnn.embedding.base import Embedding, by_example
 from mfgnn.embedding.matrices import HostMatrix, for_outputs, require_factors
 from mfgnn.embedding.skeleton import MAX_EXPANSION, compress
@@ -64,7 +65,7 @@ _SKELETON_TOLERANCE, _TYPICAL_EVALUATIONS = 1e-4, 2**19
 # The work of evaluating each point once, in a solve of under a minute on two cores, and in one that
 # takes as long as compiling the particle solver.
 _QUICK_MULTIPLICATIONS, _COMPILATION = 2**36, 2**31
-# What else that solver costs, in points of a rule: its pool at its default tolerance, and its
+# What else that solver costs, in points of a rule: its pool at a tolerance of 0.01, and its
 # stages for each unit of √KL, which is about how many it takes.
 _POOL_POINTS, _STAGE_POINTS = 2**15, 2**18
 # A point whose features are not stored is evaluated again in every product of Newton's method.
@@ -133,7 +134,8 @@ class AdaptiveSolver:
         negligible = min(self.tolerance, 1e-2) / 1e3
         self._builder = RuleBuilder(self.family, self.exact_factors, negligible, self._generator)
         self._size, self._skeleton_rms = _INITIAL_SIZE, 0.0
-        self._total_points, self._max_total, self._has_rival = 0, math.inf, False
+        self._total_points, self._max_total = 0, math.inf
+        self._rival_tolerance: float | None = None
         self._latest: tuple[float, Marginal, State] | None = None
         if self.family.has_large_features(types, VERY_LARGE_SCALE):
             # A skeleton is fitted where the mass is known to be, and would hide narrow modes.
@@ -141,6 +143,7 @@ class AdaptiveSolver:
             # A proposal for every scale has many components to share the points between.
             self._size *= 1 if self._builder.uses_grids else 4
 
+    @single_threaded_blas()
     @np.errstate(over="ignore", invalid="ignore")
     def solve(
         self,
@@ -148,15 +151,15 @@ class AdaptiveSolver:
         work: Work,
         *,
         only_if_quick: bool = False,
-        only_if_fastest: bool = False,
+        rival_tolerance: float | None = None,
     ) -> GibbsSolution:
         """Takes the steps of this module's docstring, from the prior or from another solution.
 
         It raises `TooExpensive` as soon as it expects to take long, if ``only_if_quick``, or to
-        take longer than particles would, if ``only_if_fastest``.
+        take longer than particles would at a ``rival_tolerance``.
         """
         self._max_total = self._quick_points if only_if_quick else math.inf
-        self._has_rival = only_if_fastest
+        self._rival_tolerance = rival_tolerance
         try:
             with work.counting():
                 iterate = self._refine(*self.continuation(init, work), work)
@@ -257,13 +260,15 @@ class AdaptiveSolver:
     @property
     def _price_of_particles(self) -> float:
         """How many points take as long as a solve by particles, at the KL reached so far."""
+        if self._rival_tolerance is None:
+            return math.inf
+        pool = _POOL_POINTS * (0.01 / self._rival_tolerance) ** 2
         kl = max(float(self._latest[2].masses.kl), 0) if self._latest else 0
         compilation = _COMPILATION / evaluation_work(*self.exact_factors.types.shape)
-        return compilation + _POOL_POINTS + _STAGE_POINTS * math.sqrt(kl)
+        return compilation + pool + _STAGE_POINTS * math.sqrt(kl)
 
     def _check_work(self, num_points: float) -> None:
-        is_slower = self._has_rival and num_points > self._price_of_particles
-        if is_slower or self._total_points + num_points > self._max_total:
+        if num_points > min(self._price_of_particles, self._max_total - self._total_points):
             raise TooExpensive
 
     def _solve_on(self, rule: Rule, start: np.ndarray) -> _Iterate:

@@ -5,6 +5,7 @@ they integrate over the neuron: by adaptive quadrature (quadrature.py), or over 
 sequential Monte Carlo carries from the prior (particles.py).
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -196,7 +197,7 @@ def gibbs_path(
     return [found[alpha] for alpha in wanted if alpha in found]
 
 
-def suits_quadrature(problem: Problem) -> bool:
+def suits_quadrature(problem: Problem, max_stiffness: float = _MAX_STIFFNESS) -> bool:
     """Whether the quadrature takes the problem, and has a chance to be the faster method.
 
     The stiffness is α·γ² on grids. Sobol points lose their advantage on a large or rough integrand,
@@ -206,7 +207,7 @@ def suits_quadrature(problem: Problem) -> bool:
         return False
     family, alpha = ExponentialFamily.of_problem(problem), float(problem.alpha)
     dimension = family.model.dimension(problem.schema.num_features)
-    if dimension > _MAX_DIMENSION or alpha * family.model.output_scale**2 > _MAX_STIFFNESS:
+    if dimension > _MAX_DIMENSION or alpha * family.model.output_scale**2 > max_stiffness:
         return False
     if dimension <= MAX_LATTICE_DIMENSION:
         return True
@@ -216,7 +217,7 @@ def suits_quadrature(problem: Problem) -> bool:
     features = HostMatrix(factors, family.to_hidden(latent), store=False)
     second_moment = features.squares((variance + mean**2) / len(latent)).mean()
     roughness = max(family.feature_scale(factors.types), 1) ** 2
-    return bool(alpha * second_moment * roughness <= _MAX_STIFFNESS)
+    return bool(alpha * second_moment * roughness <= max_stiffness)
 
 
 def work_limit(problem: Problem, max_work: float | None) -> float:
@@ -268,13 +269,17 @@ class _Solver:
             return self._by_particles(alpha, work)
         if self.method == "quadrature":
             return self._by_quadrature(alpha, work)
-        if solution := self._try_quadrature(alpha, work, only_if_fastest=True):
-            return solution
+        problem, tolerance = self.problem.replace(alpha=alpha), self.options["tolerance"]
+        if suits_quadrature(problem):
+            solution = self._try_quadrature(alpha, work, rival_tolerance=tolerance)
+            if solution and solution.status in _FINAL:
+                return solution
         self.method = "particles"
-        if (sampled := self._by_particles(alpha, work)).status in _FINAL:
+        sampled = self._by_particles(alpha, work)
+        if sampled.status in _FINAL or not suits_quadrature(problem, math.inf):
             return sampled
         # The quadrature may have been only the slower of the two.
-        solution = self._try_quadrature(alpha, work, only_if_fastest=False)
+        solution = self._try_quadrature(alpha, work)
         return solution if solution and solution.converged else sampled
 
     def _by_particles(self, alpha: float, work: Work) -> GibbsSolution:
@@ -286,7 +291,7 @@ class _Solver:
                 self.particles = particles.ParticleSolver(self.problem, generator, **self.options)
             return self.particles.solve(alpha, work)
 
-    def _by_quadrature(self, alpha: float, work: Work, **conditions: bool) -> GibbsSolution:
+    def _by_quadrature(self, alpha: float, work: Work, **conditions: Any) -> GibbsSolution:
         problem = self.problem.replace(alpha=alpha)
         risk = host_risk(problem.loss, problem.labels, problem.counts)
         tolerance = self.tolerance or quadrature.DEFAULT_TOLERANCE
@@ -295,15 +300,12 @@ class _Solver:
         return self.last
 
     def _try_quadrature(
-        self, alpha: float, work: Work, *, only_if_fastest: bool
+        self, alpha: float, work: Work, rival_tolerance: float | None = None
     ) -> GibbsSolution | None:
-        """The solution, or None if particles will do better."""
-        if not suits_quadrature(self.problem.replace(alpha=alpha)):
-            return None
+        """The solution, or None if it would take long, or longer than particles."""
         try:
-            found = self._by_quadrature(
-                alpha, work, only_if_quick=True, only_if_fastest=only_if_fastest
+            return self._by_quadrature(
+                alpha, work, only_if_quick=True, rival_tolerance=rival_tolerance
             )
         except quadrature.TooExpensive:
             return None
-        return found if found.status in _FINAL else None

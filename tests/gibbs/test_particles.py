@@ -183,7 +183,8 @@ def test_auto_changes_to_particles_before_a_large_rule(intercept, most_rules, mo
 
 
 def test_auto_returns_to_the_quadrature_if_particles_fail(monkeypatch):
-    monkeypatch.setattr(quadrature.AdaptiveSolver, "_price_of_particles", 0)
+    for name in ("_COMPILATION", "_POOL_POINTS", "_STAGE_POINTS"):
+        monkeypatch.setattr(quadrature, name, 0)
     assert solve(MOVING, method="auto").method == "particles"
     found = solve(MOVING, method="auto", max_moves=2)
     assert found.method == "quadrature" and found.converged
