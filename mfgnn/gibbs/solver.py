@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from mfgnn.arguments import choose, optional, positive, positive_finite, random_key
+from mfgnn.arguments import choose, count, optional, positive, positive_finite, random_key
 from mfgnn.embedding.devices import flatten_mesh
 from mfgnn.embedding.matrices import HostMatrix, require_factors
 from mfgnn.errors import InputError, warn
@@ -21,6 +21,7 @@ from mfgnn.gibbs import particles, quadrature
 from mfgnn.gibbs.marginal import ExponentialFamily, why_unsupported
 from mfgnn.gibbs.measure import numpy_generator
 from mfgnn.gibbs.newton import check_convex, host_risk
+from mfgnn.gibbs.reweighting import MAX_STORED
 from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.gibbs.trapezoid import MAX_LATTICE_DIMENSION
 from mfgnn.measure.problem import Problem, check_host_problem
@@ -38,6 +39,8 @@ _MAX_DIMENSION, _MAX_STIFFNESS = 512, 1e6
 # The default limit on work: a minute or two on two cores, or on large data this many evaluations of
 # a neuron, which is about one solve that moves its particles.
 _MAX_WORK, _MAX_EVALUATIONS = 1e12, 2**21
+# It also allows for this many products with the particles whose features are too many to store.
+_MAX_PRODUCTS = 2**10
 # The statuses after which the other method is not tried.
 _FINAL = tuple(map(str, (Status.CONVERGED, Status.DIVERGED, Status.UNFINISHED)))
 
@@ -220,13 +223,15 @@ def suits_quadrature(problem: Problem, max_stiffness: float = _MAX_STIFFNESS) ->
     return bool(alpha * second_moment * roughness <= max_stiffness)
 
 
-def work_limit(problem: Problem, max_work: float | None) -> float:
+def work_limit(problem: Problem, max_work: float | None, max_points: int | None) -> float:
     """The checked ``max_work``, or its default for this problem."""
     if max_work is not None:
         return positive_finite("max_work", max_work)
-    leaves = jax.tree.leaves(template_for(problem.model, problem.schema))
-    evaluation = evaluation_work(problem.embedding.cost, sum(leaf.size for leaf in leaves))
-    return max(_MAX_WORK, _MAX_EVALUATIONS * evaluation)
+    size = sum(leaf.size for leaf in jax.tree.leaves(template_for(problem.model, problem.schema)))
+    rows = len(problem.labels)
+    pool = optional(count)("max_points", max_points) or particles.default_max_points(rows, size)
+    evaluations = _MAX_EVALUATIONS + _MAX_PRODUCTS * max(pool - MAX_STORED // rows, 0)
+    return max(_MAX_WORK, evaluations * evaluation_work(problem.embedding.cost, size))
 
 
 class _Solver:
@@ -248,7 +253,7 @@ class _Solver:
         self.problem, self.method, self.last = problem, choose("method", method, METHODS), init
         self.key = optional(lambda _, key: random_key(key))("key", key)
         self.tolerance = optional(positive_finite)("tolerance", tolerance)
-        self.max_points, self.max_work = max_points, work_limit(problem, max_work)
+        self.max_points, self.max_work = max_points, work_limit(problem, max_work, max_points)
         self.options: dict[str, Any] = options | {
             "mesh": flatten_mesh(options["mesh"]),
             "max_points": max_points,

@@ -106,7 +106,7 @@ class Particles(Learner):
             )
         check_convex(problem)
         options = dataclasses.asdict(self)
-        work = Work(work_limit(problem, options.pop("max_work")))
+        work = Work(work_limit(problem, options.pop("max_work"), self.max_points))
         solver = ParticleSolver(problem, numpy_generator(key), **options)
         with jax.set_mesh(None):
             return solver.solve(float(problem.alpha), work)

@@ -211,6 +211,16 @@ def test_solves_and_fits_have_a_limit_on_work_by_default(monkeypatch):
     assert solve(MOVING, max_work=1e12).converged
 
 
+def test_the_default_limit_allows_for_features_that_are_not_stored(monkeypatch):
+    monkeypatch.setattr(solver, "_MAX_WORK", 1)
+    monkeypatch.setattr(solver, "_MAX_EVALUATIONS", 2**17)
+    for module in (reweighting, solver):
+        monkeypatch.setattr(module, "MAX_STORED", 0)
+    assert solve(MOVING.replace(alpha=5.0)).converged
+    monkeypatch.setattr(solver, "_MAX_PRODUCTS", 0)
+    assert solve(MOVING.replace(alpha=5.0)).status == "unfinished"
+
+
 def test_progress_is_shown_within_a_stage(monkeypatch, capsys):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
     mf.solve_gibbs(MOVING, method="particles")
