@@ -1,5 +1,6 @@
 """Clouds, runs and exact solutions in files."""
 
+import dataclasses
 import os
 from typing import Any
 
@@ -21,7 +22,7 @@ from mfgnn.measure.encoding import (
 )
 from mfgnn.model.neuron import Model
 from mfgnn.model.priors import Prior
-from mfgnn.storage.archive import read_archive, write_archive
+from mfgnn.storage.archive import Archive, read_archive, write_archive
 
 
 def save(
@@ -82,7 +83,17 @@ def restore(
     Raises:
         ValueError: If the file is damaged, is of a later format, or needs ``model``.
     """
-    kind, settings, arrays = read_archive(path)
+    return decode(read_archive(path), path, model, prior)
+
+
+def decode(
+    archive: Archive,
+    path: str | os.PathLike,
+    model: Model | None = None,
+    prior: Prior | None = None,
+) -> Any:
+    """`restore`, once the file is read."""
+    kind, settings, arrays = archive
     if kind == "run":
         return decode_run(settings, arrays, model)
     if kind == "cloud":
@@ -90,12 +101,16 @@ def restore(
     if kind not in ("gibbs solution", "gibbs measure"):
         raise InputError(f"{path} holds a {kind}, which this mfgnn cannot read. Upgrade mfgnn.")
     stored: Any = GibbsSolution if kind == "gibbs solution" else stored_class(settings["result"])
+    schema = settings["schema"] and Schema.from_dict(settings["schema"])
+    if schema and (loss := settings["result"].get("loss")):
+        # Beside version 1 of the schema, only a solution records its loss.
+        schema = dataclasses.replace(schema, loss=loss)
     return stored.from_stored(
         settings["result"],
         arrays,
         model=decode_model(settings["model"], model),
         prior=decode_prior(settings["prior"], prior),
-        schema=settings["schema"] and Schema.from_dict(settings["schema"]),
+        schema=schema,
     )
 
 

@@ -98,7 +98,7 @@ class Run(TestSetOptions):
         from mfgnn.report.scores import with_flags
 
         split_key, run_key = self.keys(2)
-        split = self._split(self.load(), split_key)
+        split = self._split(self.load_for(self._dynamics()["checkpoint"]), split_key)
         problem = self.problem(split.train)
         # Test labels that do not suit the loss are refused before training.
         problem.labels_of(split.test)

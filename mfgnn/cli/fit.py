@@ -17,6 +17,7 @@ from mfgnn.storage.atomic import encode
 if TYPE_CHECKING:
     from mfgnn.graphs.base import Dataset
     from mfgnn.report.splits import Split
+    from mfgnn.selection.report import FitReport
 
 _TRAIN_FRACTION = 0.8
 
@@ -37,9 +38,11 @@ class Fit(TestSetOptions):
     no_bias: bool = False
     """Give the neurons no bias."""
     standardise: bool = False
-    """Let the model standardise the real-valued features; by default chosen."""
+    """Standardise features and edge weights, as this command does unless told otherwise."""
     no_standardise: bool = False
-    """Keep the real-valued features as they are."""
+    """Keep the real-valued features and the edge weights as they are."""
+    standardise_targets: bool = False
+    """Standardise real targets, as this command always does."""
     input_scale: float | None = None  # type: ignore[assignment]
     """The factor on the node embeddings; by default chosen."""
     degree_bins: int | None = None  # type: ignore[assignment]
@@ -61,6 +64,8 @@ class Fit(TestSetOptions):
     train_fraction: float | None = None
     """The fraction of the labelled examples to train on; the rest, if any, are the test set. By
     default a split in the files is used, or else 0.8."""
+    no_stratify: bool = False
+    """Draw the split without regard to the classes, as the proof of the PAC-Bayes bound needs."""
     folds: int | None = None
     """Cross-validate the whole procedure in this many folds, and then fit all the examples."""
     tolerance: float = 0.05
@@ -82,16 +87,13 @@ class Fit(TestSetOptions):
         if self.folds is not None and self.test is not None:
             raise InputError("--folds and --test exclude each other. Give only one.")
         for flag in ("bias", "standardise"):
-            if getattr(self, flag) and getattr(self, f"no_{flag}"):
-                raise InputError(f"--{flag} and --no-{flag} exclude each other. Give only one.")
+            self.refuse_both(flag)
         with self.reserve_output("model.npz", "predictions.csv", "report.png", "report.pdf"):
             self._fit()
 
     def _fit(self) -> None:
         from mfgnn.generalization.assumptions import checked_delta
-        from mfgnn.saving import encode as encode_result
         from mfgnn.selection.report import evaluate
-        from mfgnn.storage.archive import archive_bytes
 
         mesh = mf.use_cpu_cores(self.devices)
         (split_key, fit_key, bound_key), delta = self.keys(3), checked_delta(self.delta)
@@ -100,17 +102,32 @@ class Fit(TestSetOptions):
         # The tables say whether each solve converged.
         with warnings.catch_warnings(action="ignore", category=mf.ConvergenceWarning):
             report = evaluate(select, split, progress=not self.quiet)
-        if not self.no_bounds:
-            report = report.with_bounds(delta=delta, key=bound_key, progress=not self.quiet)
+        try:
+            if not self.no_bounds:
+                report = report.with_bounds(delta=delta, key=bound_key, progress=not self.quiet)
+        except BaseException:
+            notify("The bounds did not finish. The fit is reported without them.")
+            raise
+        finally:
+            self._publish(report)
+
+    def _publish(self, report: "FitReport") -> None:
+        from mfgnn.report.predictions import split_record
+        from mfgnn.saving import encode as encode_result
+        from mfgnn.storage.archive import archive_bytes
+
+        problem, split = report.selection.problem, report.split
 
         def files() -> dict[str, bytes]:
+            kind, settings, arrays = encode_result(report.selection.solution)
+            arrays |= split_record(split, problem.schema)
             return {
-                "model.npz": archive_bytes(*encode_result(report.selection.solution)),
+                "model.npz": archive_bytes(kind, settings, arrays),
                 "predictions.csv": b"".join(map(encode, report.predictions_csv())),
                 **figure_files("report", report.figure()),
             }
 
-        self.publish(report.tables(), report.selection.problem, split, report.summary(), files)
+        self.publish(report.tables(), problem, split, report.summary(), files)
 
     def _split(self, data: "Dataset", key: Any) -> "Split":
         from mfgnn.report.splits import choose_split, split_into_folds
@@ -119,15 +136,15 @@ class Fit(TestSetOptions):
             return split_into_folds(data, self.folds, key)
         if self.test is not None:
             return self.split_with_test(data)
-        fraction = self.train_fraction
-        return choose_split(data, fraction, default=_TRAIN_FRACTION, key=key, stratify=True)
+        fraction, stratify = self.train_fraction, not self.no_stratify
+        return choose_split(data, fraction, default=_TRAIN_FRACTION, key=key, stratify=stratify)
 
     def _select(
         self, train: "Dataset", *, key: Any, mesh: Any, valid: "Dataset | None" = None
     ) -> "mf.Selection":
         fixed = self.network_arguments() | {"bias": not self.no_bias}
-        if self.standardise or self.no_standardise:
-            fixed["feature_scaling"] = self.network(train).feature_scaling
+        if self.no_standardise:
+            fixed |= {"feature_scaling": (), "weight_scale": 1.0}
         return mf.select_model(
             train,
             key=key,
@@ -156,20 +173,19 @@ class Predict(ReadingOptions):
     """The files of the data, in any format that mfgnn fit reads. They need no labels."""
     ignore_unknown_node_labels: bool = False
     """Give no label to nodes whose label training did not see, with a warning."""
-    drop_empty: bool = False
-    """Leave out graphs with no nodes. The rows then count only the others."""
 
     def execute(self) -> None:
         import numpy as np
 
-        from mfgnn.model.tasks import LOSSES
-        from mfgnn.report.predictions import id_columns, prediction_columns
-        from mfgnn.report.splits import part_names
+        from mfgnn.report.predictions import id_columns, prediction_columns, set_columns
         from mfgnn.report.tables import csv_chunks
+        from mfgnn.saving import decode
         from mfgnn.status import is_failure
+        from mfgnn.storage.archive import read_archive
 
         path = self.model.expanduser()
-        saved = mf.restore(path / "model.npz" if (path / "model.npz").is_file() else self.model)
+        path = path / "model.npz" if (path / "model.npz").is_file() else self.model
+        saved = decode(archive := read_archive(path), path)
         measure = getattr(saved, "averaged", None) or getattr(saved, "measure", saved)
         if measure.schema is None:
             raise InputError(
@@ -179,10 +195,7 @@ class Predict(ReadingOptions):
             notify(f"warning: The model did not converge: its status is {measure.status!r}.")
         data = load_like(measure, self.data, self, ignore_labels=True)
         scores = np.asarray((measure.pooled() if measure.num_replicas else measure).predict(data))
-        loss = LOSSES.get(getattr(saved, "loss", None) or "")
-        columns = id_columns(data)
-        if data.splits:
-            columns.append(("set", part_names(data.splits, len(data))))
-        for text in csv_chunks([*columns, *prediction_columns(scores, measure.schema, loss)]):
+        columns = [*id_columns(data), *set_columns(data, archive.arrays)]
+        for text in csv_chunks([*columns, *prediction_columns(scores, measure.schema)]):
             # The stream ends lines as the platform does.
             print(text.replace("\r\n", "\n"), end="")

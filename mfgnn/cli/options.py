@@ -86,6 +86,8 @@ class ReadingOptions(CommandOptions):
     """The column of the other end of each edge; by default target or to."""
     weight_column: str | None = None
     """The column of the edge weights; by default weight, if there is one."""
+    pair_columns: tuple[str, ...] | None = None
+    """The columns of the node, the feature and optionally the value in the feature pairs."""
     nodes: str | None = None
     """The node table, if its name does not follow from that of DATA."""
     edges: str | None = None
@@ -115,8 +117,10 @@ class DataOptions(ReadingOptions):
     """Keep only these two classes."""
     one_vs_rest: str | None = None
     """Classify this class against all the others."""
-    regression: bool = False
+    regression: tyro.conf.FlagCreatePairsOff[bool] = False
     """Read integer labels as real-valued targets, not as classes."""
+    no_regression: bool = False
+    """Read integer labels as classes, however many there are."""
     model: str = "gcn"
     """The architecture: gcn (graph convolutional network) or mpgnn (message passing)."""
     filter: str | None = None
@@ -130,18 +134,26 @@ class DataOptions(ReadingOptions):
     degree_bins: int = 0
     """Add this many one-hot feature columns for a node's degree: 0, 1, and so on."""
     standardise: bool = False
-    """Let the model scale each real-valued feature to mean 0 and variance 1."""
+    """Let the model scale each real-valued feature and the edge weights, so that units vanish."""
+    standardise_targets: bool = False
+    """Train on real targets with mean 0 and variance 1. Predictions keep the targets' units."""
 
     def load(self) -> "mf.GraphDataset | mf.NodeDataset":
+        self.refuse_both("regression")
         return mf.load(
             self.data,
             attributes=self.attributes,
             scale=self.scale,
             classes=self.classes,
             one_vs_rest=self.one_vs_rest,
-            regression=self.regression,
+            regression=self.regression if self.regression or self.no_regression else None,
             **self.reading_arguments(),
         )
+
+    def refuse_both(self, flag: str) -> None:
+        """Raises an `InputError` if a flag is given with its opposite."""
+        if getattr(self, flag) and getattr(self, f"no_{flag}"):
+            raise InputError(f"--{flag} and --no-{flag} exclude each other. Give only one.")
 
     def network_arguments(self) -> dict[str, Any]:
         """Those that the flags give."""
@@ -152,8 +164,11 @@ class DataOptions(ReadingOptions):
 
     def network(self, data: "Dataset") -> "mf.GCN | mf.MPGNN":
         from mfgnn.model.networks import NETWORKS
+        from mfgnn.model.standardisation import fit_targets
 
         model = NETWORKS[choose("model", self.model, NETWORKS)](**self.network_arguments())
+        if self.standardise_targets:
+            model = dataclasses.replace(model, target_scaling=fit_targets(data))
         return model.standardised(data) if self.standardise else model
 
 
@@ -173,6 +188,8 @@ class ProblemOptions(DataOptions):
     """The factor γ on each neuron's output. α·γ² sets how closely the data are fitted."""
     alpha: float = 100.0
     """The inverse temperature α. Training minimises risk + KL/α, with the KL to the prior."""
+    num_candidates: int = 0
+    """If the model was chosen on these data, among how many. The bounds then allow for that."""
     prior: str = "gaussian"
     """The prior on each particle's weights: gaussian or uniform."""
     prior_scale: float = 1.0
@@ -192,7 +209,7 @@ class ProblemOptions(DataOptions):
     """Show no progress bars."""
 
     def network_arguments(self) -> dict[str, Any]:
-        names = ("readout", "activation", "intercept", "output_scale")
+        names = ("readout", "activation", "intercept", "output_scale", "num_candidates")
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
         return (
             super().network_arguments() | given | {"output_bound": _parse_bound(self.output_bound)}
@@ -208,7 +225,9 @@ class ProblemOptions(DataOptions):
         return mf.Uniform(-scale, scale) if is_uniform else mf.Gaussian(scale)
 
     def problem(self, data: "Dataset") -> "mf.Problem":
-        loss = self.loss or _default_loss(data)
+        from mfgnn.model.tasks import default_loss
+
+        loss = self.loss or default_loss(data.schema)
         return mf.Problem(
             data, self.network(data), self.alpha, prior=self.chosen_prior(), loss=loss
         )
@@ -279,6 +298,12 @@ class ProblemOptions(DataOptions):
                     "example": data.example_name,
                     "examples": len(data),
                     "labelled": int(data.is_labelled.sum()),
+                    "features": {
+                        "description": problem.schema.describe_features(),
+                        "attributes": problem.schema.attributes,
+                        "node_labels": problem.schema.node_label_columns,
+                        "edge_weights": problem.schema.weighted,
+                    },
                     "sha256": data.fingerprint(),
                 },
                 "versions": library_versions(),
@@ -295,6 +320,17 @@ class TestSetOptions(ProblemOptions):
     """Another data set to test on; all of DATA is then trained on."""
     ignore_unknown_node_labels: bool = False
     """In --test, give no label to nodes whose label is not in DATA, with a warning."""
+
+    def load_for(self, checkpoint: Path | None) -> "Dataset":
+        """The data, with the features of a checkpoint whose schema is of version 1.
+
+        That version fitted the scaling and the degree features to all the graphs.
+        """
+        if checkpoint and checkpoint.expanduser().is_file() and not self.overwrite:
+            schema = getattr(mf.restore(checkpoint), "schema", None)
+            if schema and schema.weighted is None and schema.is_derived:
+                return load_like(schema, self.data, self)
+        return self.load()
 
     def split_with_test(self, data: "Dataset") -> "Split":
         from mfgnn.report.splits import split_with_test_data
@@ -323,14 +359,6 @@ def figure_files(stem: str, figure: "Figure") -> dict[str, bytes]:
     from mfgnn.report.style import render_figure
 
     return {f"{stem}.{suffix}": content for suffix, content in render_figure(figure).items()}
-
-
-def _default_loss(data: "Dataset") -> str:
-    """`Problem` turns the logistic loss into the softmax for more than two classes."""
-    labels = data.labels[data.is_labelled]
-    # Real targets that are all ±1 suit the logistic loss, which has always been the default.
-    is_binary = labels.ndim == 1 and bool((abs(labels) == 1).all())
-    return "logistic" if data.classes is not None or is_binary else "squared"
 
 
 def _parse_bound(text: str) -> float | None:

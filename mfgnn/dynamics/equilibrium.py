@@ -21,7 +21,7 @@ from mfgnn.compilation import NestableProgram
 from mfgnn.dynamics.integrators import add_scaled, reflect
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
-from mfgnn.measure.problem import Problem
+from mfgnn.measure.problem import Problem, outputs_of
 from mfgnn.model import blocks
 from mfgnn.model.networks import Network, join, split
 from mfgnn.model.neuron import Params, count_particles
@@ -34,7 +34,7 @@ def equilibrium_cloud(
     problem: Problem, measure: Measure, key: jax.Array, num_particles: int, num_replicas: int | None
 ) -> ParticleCloud:
     """Draws from the measure, adjusted so that each replica predicts as the measure does."""
-    goal = np.asarray(problem.predict(measure), np.float32)
+    goal = np.asarray(outputs_of(problem, measure), np.float32)
     curvatures = blocks.as_blocks(np.asarray(problem.loss.curvature(goal, problem.labels), float))
     weights = problem.alpha * num_particles * np.asarray(problem.weights, float)
     root = blocks.square_root(weights[:, None, None] * curvatures)

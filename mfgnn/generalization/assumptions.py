@@ -10,16 +10,25 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mfgnn.arguments import count
 from mfgnn.errors import InputError
 from mfgnn.generalization.constants import FITTED_FEATURES, GRAPHS, Constants
+from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.measure.base import Measure
-from mfgnn.measure.problem import Problem, num_structures
+from mfgnn.measure.problem import Problem, num_candidates
 from mfgnn.model.networks import Network, activation_of
 from mfgnn.model.neuron import Neuron
+from mfgnn.model.standardisation import fit_features, fit_targets, fit_weights
 from mfgnn.status import is_failure
 
+_NOT_RANDOM = {
+    "stratified": "A stratified split is not an i.i.d. sample: use stratify=False (--no-stratify).",
+    "given": "The split of the files need not be a random sample; --train-fraction draws one.",
+}
+_CHOSEN = "The model was chosen on the same examples, which the proof does not allow for."
+_FITTED = "The data are standardised by the sample itself, so the model is not independent of it."
 _UNVERIFIED = {
     "loss": "The loss was examined only on a grid, which proves neither its limits nor convexity.",
     "model": "The model overrides a method of its base class, whose constants were used.",
@@ -31,7 +40,8 @@ class Bound:
     """A bound on the gap between the population risk and the training risk, or on the 0-1 error.
 
     A proved bound is a theorem whose hypotheses hold as far as a sample can show. Those about the
-    population cannot be checked, and so do not change the status: that the graphs are independent,
+    population cannot be checked, and so do not change the status: that the source's graphs are
+    independent,
     and those named in `from_sample`. Printing a bound states the latter.
 
     Attributes:
@@ -84,8 +94,7 @@ class Bound:
         The bound assumes that the population stays within each limit, such as ``largest_graph``,
         and that each feature, such as ``feature_scaling``, was fixed before the sample was drawn.
         Both are true if the problem holds the whole population and ``n=`` gives the sample size.
-        The second is false if the features were fitted to the training sample itself, which a data
-        set does not record: fit them to other graphs, and load the sample with ``like=``.
+        A scaling that was fitted to the training sample itself makes the bound a heuristic.
         """
         return self.constants.from_sample
 
@@ -189,10 +198,39 @@ def why_not_a_sample(problem: Problem, n: int | None) -> str:
     return ""
 
 
-def why_chosen(problem: Problem, n: int | None = None) -> str:
-    """Most proofs take the model as fixed before the sample. With ``n=`` that is another one."""
-    reason = "The model was chosen on the same examples, which the proof does not allow for."
-    return reason if n is None and num_structures(problem) else ""
+def why_dependent(problem: Problem, n: int | None = None, *, pays_for_choice: bool = False) -> str:
+    """The proofs fix the model, and then draw an i.i.d. sample. With ``n=`` that is another one."""
+    if n is not None:
+        return ""
+    is_chosen = num_candidates(problem) > 0
+    reasons = (
+        _CHOSEN if is_chosen and not pays_for_choice else _FITTED * _is_fitted_to_sample(problem),
+        _NOT_RANDOM.get(problem.data.sampling, ""),
+    )
+    return " ".join(filter(None, reasons))
+
+
+def _is_fitted_to_sample(problem: Problem) -> bool:
+    """Whether a scaling is that of the problem's examples, and they are not a wider population."""
+    model, data = problem.model, problem.data
+    if not np.all(np.asarray(problem.counts) > 0):
+        return False
+    if data.unscaled is not None and not data.unscaled.is_borrowed:
+        return True
+    if not isinstance(model, Network):
+        return False
+
+    def agree(given: ArrayLike, fitted: ArrayLike) -> bool:
+        same_shape = np.shape(given) == np.shape(fitted)
+        return bool(model.num_candidates or (same_shape and np.allclose(given, fitted, 1e-6, 0)))
+
+    if model.target_scaling and agree(model.target_scaling, fit_targets(data)):
+        return True
+    # The graph of a node task is fixed, with all its features.
+    return not isinstance(data, NodeDataset) and bool(
+        (model.feature_scaling and agree(model.feature_scaling, fit_features(data)))
+        or (model.weight_scale != 1 and agree(model.weight_scale, fit_weights(data)))
+    )
 
 
 def why_unconverged(measure: Measure) -> str:

@@ -27,14 +27,15 @@ from mfgnn.model.networks import (
     Network,
     activation_of,
     filter_of,
-    scaled_features,
     split,
+    target_scaling_of,
 )
 from mfgnn.model.neuron import Model, Neuron, Params, template_for
+from mfgnn.model.standardisation import scaled_features, scaled_weights
 from mfgnn.model.vector_losses import VectorLoss, limits_of, lines_of_predictions
 
 FORMS = ("pooled", "filter_norm", "degree_ratio")
-FITTED_FEATURES = ("feature_scaling", "degree_features", "node_labels")
+FITTED_FEATURES = ("feature_scaling", "weight_scale", "node_labels", "target_scaling")
 GRAPHS = "graphs, drawn independently from one distribution"
 NODES = (
     "the nodes of this one graph that can be labelled, drawn uniformly with replacement. A "
@@ -169,7 +170,8 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
     """
     check_problem(problem)
     form = choose("form", form, FORMS)
-    model, data = problem.model, problem.data
+    model = problem.model
+    data = as_filtered(problem)
     feature_norm = _feature_norm(data, _feature_scaling(model))
     largest_graph = int(data.example_sizes.max())
     degrees, is_node_task = _degree_range(data), isinstance(data, NodeDataset)
@@ -194,7 +196,7 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
     if is_stated and output_bound < math.inf and _exceeds(problem, output_bound):
         neuron_bound = output_bound = math.inf
 
-    arguments = problem.loss, data.labels, problem.num_outputs, output_bound
+    arguments = problem.loss, np.asarray(problem.labels), problem.num_outputs, output_bound
     closed_form = limits_of(*arguments)
     on_grid = functools.partial(_estimated_limits, num_outputs=arguments[2], radius=output_bound)
     limits = closed_form or limits_of(*arguments, on_grid)
@@ -229,19 +231,30 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
 
 
 def fitted_features(problem: Problem) -> tuple[str, ...]:
-    """The node features that were fitted to graphs. The proofs take them as fixed."""
+    """The features and scalings that were fitted to examples. The proofs take them as fixed."""
+    schema, targets = problem.schema, target_scaling_of(problem.model)
     if isinstance(problem.data, NodeDataset):
-        return ()
-    schema = problem.schema
+        return ("target_scaling",) if targets else ()
     # A built-in network ignores a column that is zero, but a box prior's M counts the columns.
     counts_columns = problem.prior.walls is not None or not _has_built_in_neuron(problem.model)
     is_scaled = schema.scaling or _feature_scaling(problem.model)
-    fitted = is_scaled, schema.max_degree is not None, schema.node_labels and counts_columns
+    fitted = is_scaled, _weight_scale(problem) != 1, schema.node_labels and counts_columns, targets
     return tuple(name for name, is_fitted in zip(FITTED_FEATURES, fitted, strict=True) if is_fitted)
 
 
 def _feature_scaling(model: Model) -> tuple[tuple[float, float], ...]:
     return model.feature_scaling if isinstance(model, Network) else ()
+
+
+def _weight_scale(problem: Problem) -> float:
+    return problem.model.weight_scale if isinstance(problem.model, Network) else 1.0
+
+
+def as_filtered(problem: Problem) -> Dataset:
+    """The problem's graphs, with the edge weights that its filter sees."""
+    if (scale := _weight_scale(problem)) == 1:
+        return problem.data
+    return dataclasses.replace(problem.data, graphs=scaled_weights(scale, problem.data.graphs))
 
 
 def _cached_per_dataset(function: Callable[..., Any]) -> Callable[..., Any]:

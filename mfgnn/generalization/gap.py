@@ -38,7 +38,7 @@ from mfgnn.graphs.generators import Source
 from mfgnn.graphs.splits import numpy_rng
 from mfgnn.learners.base import Fit, Learner
 from mfgnn.measure.base import Measure
-from mfgnn.measure.problem import Problem, labelled_part
+from mfgnn.measure.problem import Problem, coded_labels, labelled_part, outputs_of
 from mfgnn.model.tasks import evaluate_loss
 
 __all__ = [
@@ -91,9 +91,10 @@ def holdout(problem: Problem, measure: Measure, test: Dataset) -> Estimate:
     check_single_measure(problem, measure)
     if not isinstance(test := labelled_part(test), Dataset) or len(test) < 2:
         raise InputError(f"test must be a data set of at least 2 labelled examples, not {test!r}.")
-    predictions = require_finite(problem.predict(measure, test))
-    tested = Estimate.from_terms(evaluate_loss(problem.loss, predictions, problem.labels_of(test)))
-    losses = evaluate_loss(problem.loss, problem.predict(measure), problem.labels)
+    predictions = require_finite(outputs_of(problem, measure, test))
+    labels = coded_labels(problem, test)
+    tested = Estimate.from_terms(evaluate_loss(problem.loss, predictions, labels))
+    losses = evaluate_loss(problem.loss, outputs_of(problem, measure), problem.labels)
     return risk_difference(tested, sample_mean(losses, counts, measure))
 
 

@@ -11,7 +11,7 @@ from mfgnn.errors import InputError
 from mfgnn.generalization.assumptions import (
     Bound,
     assess,
-    why_chosen,
+    why_dependent,
     why_not_a_sample,
     why_not_convex,
     why_unconverged,
@@ -193,7 +193,7 @@ def leave_one_out(
         return assess(bound, violated=[_NO_CERTIFICATE])
     return assess(
         found,
-        unsupported=[why_chosen(problem), _OTHER_PROBLEM * (search.mismatch > _MAX_MISMATCH)],
+        unsupported=[why_dependent(problem), _OTHER_PROBLEM * (search.mismatch > _MAX_MISMATCH)],
         approximate=[why_unconverged(measure), *_doubts(search, known, problem, measure)],
     )
 

@@ -34,7 +34,7 @@ from mfgnn.learners.base import Fit, Learner
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.covariance import Covariance
-from mfgnn.measure.problem import Problem
+from mfgnn.measure.problem import Problem, in_target_units, outputs_of
 from mfgnn.model import blocks
 from mfgnn.model.tasks import evaluate_loss
 
@@ -65,7 +65,8 @@ class LinearResponse(Estimate):
         terms: How much a graph's loss would rise if one copy of it were left out.
         unconverged: 1 if the ``status`` of the measure is a failure, and else 0.
         shares: Each graph's part of ``value``; they add up to it.
-        shifts: How far a graph's prediction would move if one copy of it were left out.
+        shifts: How far a graph's prediction would move if one copy of it were left out. Under a
+            ``target_scaling`` it is in standard units, as the risk is.
         leverages: d_i·H_ii, between 0 and 1: how much of its own prediction a graph decides. For
             several outputs it is the trace of that block, and adds up over them.
         warning: Why the approximation is poor here, or None.
@@ -153,7 +154,7 @@ def linear_response(problem: Problem, measure: Measure) -> LinearResponse:
         shifts=response.shifts,
         leverages=response.leverages,
         warning=warning,
-        predictions=left_out,
+        predictions=in_target_units(problem, left_out),
         risk=float(risk),
         accuracy=accuracy,
     )
@@ -280,7 +281,7 @@ def _moments(problem: Problem, measure: Measure) -> tuple[np.ndarray, Covariance
         on_host = thinned(measure, _FIT_PARTICLES)
     elif isinstance(measure, GibbsMeasure):
         on_host = thinned(measure, _FIT_POINTS)
-    predictions = require_finite(problem.predict(measure))
+    predictions = require_finite(outputs_of(problem, measure))
     return predictions, _thinned(on_host, _FIT_PARTICLES).covariance(embedding)
 
 

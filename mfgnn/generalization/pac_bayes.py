@@ -18,16 +18,22 @@ from mfgnn.arguments import count, random_key
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import embed
 from mfgnn.embedding.one_off import host_outputs
-from mfgnn.generalization.assumptions import Bound, assess, checked_delta, why_not_a_sample
+from mfgnn.generalization.assumptions import (
+    Bound,
+    assess,
+    checked_delta,
+    why_dependent,
+    why_not_a_sample,
+)
 from mfgnn.generalization.constants import constants, fitted_features
 from mfgnn.gibbs.measure import numpy_generator
-from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.base import Dataset, with_fixed_scaling
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import (
     Problem,
     check_host_problem,
     labelled_part,
-    num_structures,
+    matched_data,
     resample,
 )
 from mfgnn.model.networks import Network, join, split
@@ -46,9 +52,6 @@ _MAX_EXAMPLES = 2**15
 
 _NOT_TWO_CLASSES = "PAC-Bayes bounds the 0-1 error here only for two classes."
 _NOT_BUILT_IN = "PAC-Bayes needs a GCN or an MPGNN, which is linear in its output weights."
-_FITTED_SCALING = (
-    "The features are standardised by the sample, so the first layer is not independent of it."
-)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -99,7 +102,8 @@ class CertifiedNetwork:
         embedding, labels = problem.embedding, problem.data.labels
         counts = np.asarray(problem.counts, float)
         if data is not None:
-            labels, counts = problem.labels_of(data := labelled_part(data)), np.ones(len(data))
+            data = matched_data(problem, labelled_part(data))
+            labels, counts = problem.labels_of(data), np.ones(len(data))
             embedding = embed(problem.model, data)
         features = _features(embedding, self.hidden)
         spread = np.linalg.norm(features @ self.output_root, axis=1)
@@ -196,7 +200,7 @@ def pac_bayes(
     """
     check_host_problem(problem)
     key, delta, width = random_key(key), checked_delta(delta), count("width", width)
-    problem = _within_limit(problem, key)
+    dependence, problem = why_dependent(problem, pays_for_choice=True), _within_limit(problem, key)
     num_priors, counts = count("num_candidates", num_candidates), np.asarray(problem.counts, float)
     known = dataclasses.replace(constants(problem), from_sample=fitted_features(problem))
     bound = PacBayesBound(
@@ -234,8 +238,7 @@ def pac_bayes(
     error, kl = network.error(), _gaussian_kl(best.mean, best.root)
     found: Any = {"network": network, "train_error": error, "kl": kl, "num_priors": num_priors}
     bound = dataclasses.replace(bound, value=kl_inverse(error, (kl + penalty) / bound.n), **found)
-    is_fitted = bool(num_structures(problem) and "feature_scaling" in known.from_sample)
-    return assess(bound, unsupported=[_FITTED_SCALING * is_fitted])
+    return assess(bound, unsupported=[dependence])
 
 
 def kl_inverse(error: float, divergence: float) -> float:
@@ -257,7 +260,9 @@ def _within_limit(problem: Problem, key: jax.Array) -> Problem:
         return problem
     size, generator = min(_MAX_EXAMPLES, int(counts.sum())), numpy_generator(key)
     counts = generator.multivariate_hypergeometric(counts.astype(int), size)
-    return resample(problem, data=problem.data[counts > 0], counts=counts[counts > 0])
+    return resample(
+        problem, data=with_fixed_scaling(problem.data)[counts > 0], counts=counts[counts > 0]
+    )
 
 
 def _networks_to_try(problem: Problem) -> tuple[Problem, list[float], int]:
@@ -265,7 +270,7 @@ def _networks_to_try(problem: Problem) -> tuple[Problem, list[float], int]:
     model: Any = problem.model
     changes: dict[str, Any] = {"output_bound": None}
     exponents, num_models = list(_EXPONENTS), len(_EXPONENTS)
-    if structures := num_structures(problem):
+    if structures := model.num_candidates:
 
         def nearest(value: float, grid: range) -> int:
             return int(np.clip(round(math.log2(value)), grid[0], grid[-1]))

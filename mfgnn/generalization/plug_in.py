@@ -9,7 +9,7 @@ import numpy as np
 from mfgnn.arguments import count
 from mfgnn.errors import InputError
 from mfgnn.generalization.assumptions import Bound, checked_delta, sample_size, why_unconverged
-from mfgnn.generalization.constants import constants, fitted_features, frobenius_norm
+from mfgnn.generalization.constants import as_filtered, constants, fitted_features, frobenius_norm
 from mfgnn.generalization.rademacher import rademacher_formula
 from mfgnn.generalization.training_sample import check_single_measure, require_finite
 from mfgnn.graphs.nodes import NodeDataset
@@ -74,7 +74,9 @@ def authors_plug_in(
         known = dataclasses.replace(known, largest_graph=count("largest_graph", largest_graph))
     is_summed = model.readout == "sum"
     pooled = known.largest_graph if is_summed else 1
-    frobenius = frobenius_norm(problem.data, FILTERS[_NETWORKS[type(model), str(model.filter)]])
+    frobenius = frobenius_norm(
+        as_filtered(problem), FILTERS[_NETWORKS[type(model), str(model.filter)]]
+    )
     filter_norm = min(math.sqrt(known.degree_ratio), frobenius)
     loss_bound = float(np.logaddexp(0, weight))
     from_sample: tuple[str, ...] = ("weights", "feature_norm", "min_degree", "max_degree")

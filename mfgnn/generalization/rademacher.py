@@ -15,7 +15,7 @@ from mfgnn.generalization.assumptions import (
     assess,
     checked_delta,
     sample_size,
-    why_chosen,
+    why_dependent,
     why_not_a_sample,
     why_unbounded,
     why_unconverged,
@@ -28,7 +28,7 @@ from mfgnn.gibbs.measure import GibbsMeasure
 from mfgnn.gibbs.quadrature import induced_measure
 from mfgnn.gibbs.sampled_measure import SampledMeasure
 from mfgnn.measure.base import Measure
-from mfgnn.measure.problem import Problem
+from mfgnn.measure.problem import Problem, in_standard_units, outputs_of
 from mfgnn.model.blocks import as_blocks
 
 # K_0. It is not an option: the union bound is void if the levels are chosen after seeing the data.
@@ -74,7 +74,7 @@ def rademacher(
     )
     bound = Bound(name="Rademacher", value=value, delta=delta, n=size, constants=known)
     violated = why_unbounded(problem, known), why_not_a_sample(problem, n)
-    doubts = {"unsupported": [why_chosen(problem, n)], "approximate": [why_unverified(known)]}
+    doubts = {"unsupported": [why_dependent(problem, n)], "approximate": [why_unverified(known)]}
     return assess(bound, violated=violated, **doubts)
 
 
@@ -134,7 +134,7 @@ def rademacher_kl(
     name = "Rademacher with measured KL"
     bound = Bound(name=name, value=value, delta=delta, n=size, constants=known)
     approximate.append(why_unverified(known))
-    doubts = {"unsupported": [unsupported, why_chosen(problem, n)], "approximate": approximate}
+    doubts = {"unsupported": [unsupported, why_dependent(problem, n)], "approximate": approximate}
     return assess(bound, violated=violated, **doubts)
 
 
@@ -164,7 +164,9 @@ def _kl_to_prior(
         "The KL is that of the Gibbs measure that the cloud induces.",
         "" if induced.converged else induced.message,
     ]
-    squares = (np.asarray(problem.predict(measure)) - induced.predictions) ** 2
+    squares = np.square(
+        outputs_of(problem, measure) - in_standard_units(problem, induced.predictions)
+    )
     distance = np.sqrt(np.mean(np.asarray(problem.weights) @ squares))
     far = (
         "The cloud is far from equilibrium, or has too few particles: its predictions differ by "
@@ -177,7 +179,7 @@ def _kl_to_prior(
 def _is_fixed_point(problem: Problem, measure: GibbsMeasure) -> bool:
     """Whether log(m/π) + log Z = −α·δR/δm(m, ·) at draws from the prior. It can only refute."""
     params, outputs = outputs_at_prior_draws(problem)
-    predictions = np.asarray(problem.predict(measure), np.float32)
+    predictions = np.asarray(outputs_of(problem, measure), np.float32)
     slopes = np.asarray(problem.loss.slope(predictions, problem.labels), np.float64).ravel()
     curvatures = as_blocks(np.asarray(problem.loss.curvature(predictions, problem.labels), float))
     curvatures = np.abs(curvatures).sum(axis=-1).ravel()

@@ -16,12 +16,19 @@ from mfgnn.embedding.embed import embed, embed_stacked, stack
 from mfgnn.embedding.skeleton import compress, is_worth_compressing
 from mfgnn.errors import InputError
 from mfgnn.generalization.refits import Batch, Statistic, fit_once, refit, tuned
-from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.base import Dataset, for_training, with_fixed_scaling
 from mfgnn.graphs.generators import Source
 from mfgnn.graphs.splits import numpy_rng
 from mfgnn.learners.base import Learner, compression, tunes_on_resamples
 from mfgnn.measure.cloud import ParticleCloud
-from mfgnn.measure.problem import Problem, check_problem, labelled_part, resample, without_examples
+from mfgnn.measure.problem import (
+    Problem,
+    check_problem,
+    coded_labels,
+    labelled_part,
+    resample,
+    without_examples,
+)
 
 # Samples are rows of counts only over a data set of at most this many times their size.
 _MAX_POPULATION_RATIO = 64
@@ -52,7 +59,9 @@ class Replicates:
         check_problem(problem)
         if not callable(getattr(source, "sample", None)):
             raise InputError(f"source must be a data set or a generator, not {source!r}.")
-        source = labelled_part(source) if isinstance(source, Dataset) else source
+        if isinstance(source, Dataset):
+            # All samples share the features of the population.
+            source = with_fixed_scaling(for_training(labelled_part(source)))
         self.n, self._source = count("n", n, least=2), source
         self._num_replicates = count("num_replicates", num_replicates, least=2)
         pilot_key, tune_key, self._key = jax.random.split(random_key(key), 3)
@@ -121,7 +130,7 @@ class Replicates:
         for sample in samples:
             if len(sample) != size:
                 raise InputError(f"The source was asked for {size} graphs and gave {len(sample)}.")
-        labels = np.stack([self._problem.labels_of(sample) for sample in samples])
+        labels = np.stack([coded_labels(self._problem, sample) for sample in samples])
         skeletons = compressor and compressor.skeletons(samples)
         embedding = skeletons or embed_stacked(self._problem.model, samples)
         counts = np.ones((len(keys), size), np.float32)

@@ -14,7 +14,7 @@ from mfgnn.generalization.assumptions import (
     Bound,
     assess,
     sample_size,
-    why_chosen,
+    why_dependent,
     why_not_a_sample,
     why_not_convex,
     why_unbounded,
@@ -70,7 +70,7 @@ def functional_derivative(problem: Problem, *, n: int | None = None, form: str =
     value = 2 * problem.alpha * known.lipschitz * known.lipschitz / size
     violated = why_unbounded(problem, known), why_not_convex(known), why_not_a_sample(problem, n)
     bound = Bound(name="functional derivative", value=value, n=size, constants=known)
-    doubts = {"unsupported": [why_chosen(problem, n)], "approximate": [why_unverified(known)]}
+    doubts = {"unsupported": [why_dependent(problem, n)], "approximate": [why_unverified(known)]}
     return assess(bound, violated=violated, **doubts)
 
 

@@ -21,7 +21,7 @@ from mfgnn.errors import InputError
 from mfgnn.gibbs.density import Points, as_points
 from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.gibbs.tempering import induced_predictions
-from mfgnn.measure.problem import Problem
+from mfgnn.measure.problem import Problem, outputs_of
 from mfgnn.measure.target import risk_slopes
 from mfgnn.model.neuron import Params, count_particles
 from mfgnn.model.priors import Prior, prior_score, relaxation_rate
@@ -51,7 +51,7 @@ def reference_of(problem: Problem, exact: GibbsSolution, key: jax.Array) -> Refe
         raise InputError(f"exact must be the result of solve_gibbs(problem), not {exact!r}.")
     if not exact.converged:
         raise InputError(f"exact did not converge, so it is no reference. {exact.message}")
-    predictions = jnp.asarray(problem.predict(exact.measure), jnp.float32)
+    predictions = jnp.asarray(outputs_of(problem, exact.measure), jnp.float32)
     # Particles are summed in float32, with much cancellation if the problem is stiff.
     rounding = 1e-7 if exact.method == "quadrature" else exact.error / 100
     same_risk = np.isclose(problem.target.risk(predictions), exact.risk, rtol=1e-5, atol=rounding)

@@ -38,7 +38,7 @@ from mfgnn.gibbs.solution import (
     unfinished,
 )
 from mfgnn.gibbs.subspace import Subspace
-from mfgnn.measure.problem import Problem
+from mfgnn.measure.problem import Problem, in_target_units
 from mfgnn.model.tasks import loss_name
 from mfgnn.status import Status
 from mfgnn.work import OutOfWork, Work
@@ -319,7 +319,9 @@ class ParticleSolver:
         status = int(outcome.status)
         solution = GibbsSolution(
             measure=SampledMeasure(support, problem.model, problem.prior, problem.schema, status),
-            predictions=by_example(state.predictions, len(problem.labels)),
+            predictions=in_target_units(
+                problem, by_example(state.predictions, len(problem.labels))
+            ),
             dual_variables=by_example(state.dual_variables, len(problem.labels)),
             alpha=sample.dual.alpha,
             risk=float(state.risk),

@@ -47,7 +47,7 @@ from mfgnn.gibbs.solution import (
     unfinished,
 )
 from mfgnn.measure.base import Measure
-from mfgnn.measure.problem import Problem, check_host_problem
+from mfgnn.measure.problem import Problem, check_host_problem, in_standard_units, in_target_units
 from mfgnn.model.networks import join
 from mfgnn.model.tasks import loss_name
 from mfgnn.status import Status
@@ -377,7 +377,9 @@ class AdaptiveSolver:
             message += f" {outcome.advice}{scaling_advice(self.problem)}"
         return GibbsSolution(
             measure=from_marginal(marginal, self.problem.schema, int(outcome.status)),
-            predictions=by_example(state.predictions, len(self.problem.labels)),
+            predictions=in_target_units(
+                self.problem, by_example(state.predictions, len(self.problem.labels))
+            ),
             dual_variables=by_example(state.dual_variables, len(self.problem.labels)),
             alpha=alpha,
             risk=float(state.risk),
@@ -481,7 +483,7 @@ def induced_measure(
             f"shape {given.shape}. Of replicas, take measure[r] or measure.pooled()."
         )
     risk, slopes, curvatures = host_risk(problem.loss, problem.labels, problem.counts)(
-        given.ravel()
+        in_standard_units(problem, given).ravel()
     )
 
     def tangent(predictions: np.ndarray) -> tuple[Any, Any, Any]:

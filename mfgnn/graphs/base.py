@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import hashlib
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import jax
 import jraph
@@ -15,15 +15,24 @@ from mfgnn.errors import InputError
 from mfgnn.graphs import batches, targets
 from mfgnn.graphs.preprocessing import Options, preprocess
 from mfgnn.graphs.raw import RawGraphs
-from mfgnn.graphs.schema import Schema, Symbol
+from mfgnn.graphs.scaling import Unscaled, apply_scaling, fit_scaling
+from mfgnn.graphs.schema import Scaling, Schema, Symbol
 from mfgnn.graphs.splits import Splits, fold_indices, numpy_rng, reindex, split_indices
+
+Sampling = Literal["random", "stratified", "given"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Dataset(abc.ABC):
     """An immutable sequence of examples and their labels. An example is a graph or a node.
 
-    The subclasses describe the fields.
+    The subclasses describe the other fields.
+
+    Attributes:
+        positions: The position of each example in the source, from 0, or None.
+        sampling: ``"stratified"`` for a part of a stratified split, and ``"given"`` for the
+            training part of a split in the source. The bounds take neither as an i.i.d. sample.
+        unscaled: The attributes of graphs before ``scale=True``.
     """
 
     example_name: ClassVar[str]
@@ -36,6 +45,9 @@ class Dataset(abc.ABC):
     _: dataclasses.KW_ONLY
     splits: Mapping[str, np.ndarray] = dataclasses.field(default_factory=Splits)
     ids: np.ndarray | None = None
+    positions: np.ndarray | None = None
+    sampling: Sampling = "random"
+    unscaled: Unscaled | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.splits, Splits):
@@ -67,12 +79,21 @@ class Dataset(abc.ABC):
             ValueError: If the selection is empty.
         """
         indices = _as_indices(selection, len(self), self.example_name)
+        unscaled, sampling = self.unscaled, self.sampling
+        if unscaled is not None:
+            rows = batches.node_rows(self.graphs, indices)
+            unscaled = unscaled._replace(attributes=unscaled.attributes[rows])
+        if len(train := self.splits.get("train", ())) < len(self) and np.isin(indices, train).all():
+            sampling = "given"
         return dataclasses.replace(
             self,
             labels=self.labels[indices],
             raw_labels=self.raw_labels[indices],
             splits=Splits(),
             ids=None if self.ids is None else self.ids[indices],
+            positions=None if self.positions is None else self.positions[indices],
+            sampling=sampling,
+            unscaled=unscaled,
             **self._select(indices),
         )
 
@@ -152,7 +173,7 @@ class Dataset(abc.ABC):
             "max_feature_norm": float(np.sqrt(batches.squared_norms(graphs.nodes).max())),
             "classes": None if classes is None else list(classes),
             "class_counts": None if classes is None else counts,
-            "targets": _min_mean_max(known) if classes is None and known.size else None,
+            "targets": _min_mean_max(known) if schema.has_real_targets and known.size else None,
             "target_names": list(schema.targets),
             "splits": {name: len(part) for name, part in self.splits.items()},
         }
@@ -183,7 +204,8 @@ class Dataset(abc.ABC):
                 parts. The parts are then not i.i.d. samples.
 
         Returns:
-            The training set and the test set, both shuffled.
+            The training set and the test set, both shuffled. Under ``scale=True`` both have the
+            scaling of the training set.
 
         Raises:
             ValueError: If one part would be empty.
@@ -195,7 +217,7 @@ class Dataset(abc.ABC):
             (14, 6)
         """
         train, test = split_indices(self._strata(stratify), fraction, key, self.example_name)
-        return self[train], self[test]
+        return self._parts(train, test, stratify)
 
     def folds(self, k: int, *, key: jax.Array, stratify: bool = False) -> list[tuple[Self, Self]]:
         """Splits the examples at random for k-fold cross-validation.
@@ -209,7 +231,7 @@ class Dataset(abc.ABC):
             k pairs ``(train, test)``. Every example is in exactly one test set.
         """
         folds = fold_indices(self._strata(stratify), k, key, self.example_name)
-        return [(self[train], self[test]) for train, test in folds]
+        return [self._parts(train, test, stratify) for train, test in folds]
 
     def sample(self, key: jax.Array, n: int) -> Self:
         """Draws examples uniformly with replacement, so that a data set can serve as a population.
@@ -222,7 +244,8 @@ class Dataset(abc.ABC):
             A data set of n examples.
         """
         size = count(f"The number of {self.example_name}s", n)
-        return self[numpy_rng(key).integers(len(self), size=size)]
+        drawn = with_fixed_scaling(self)[numpy_rng(key).integers(len(self), size=size)]
+        return dataclasses.replace(drawn, sampling="random")
 
     def with_labels(self, labels: Any, *, regression: bool = False) -> Self:
         """Replaces the labels.
@@ -294,14 +317,23 @@ class Dataset(abc.ABC):
         if others := [type(part).__name__ for part in parts if not isinstance(part, cls)]:
             raise InputError(f"{cls.__name__}.concatenate cannot take a {others[0]}.")
         schema = next((part.schema for part in parts if not part.schema.is_plain), parts[0].schema)
+        if any(part.schema.weighted for part in parts):
+            schema = dataclasses.replace(schema, weighted=True)
+        parts = [scaled_like(part, schema) for part in parts]
         for part in parts:
-            schema.check_compatible(part.schema)
+            schema.check_compatible(dataclasses.replace(part.schema, weighted=None))
         ids = [part.ids for part in parts if part.ids is not None]
+        unscaled = None
+        if len(kept := [part.unscaled for part in parts if part.unscaled]) == len(parts):
+            attributes, are_borrowed = zip(*kept, strict=True)
+            unscaled = Unscaled(np.concatenate(attributes), all(are_borrowed))
         return cls(
             labels=np.concatenate([part.labels for part in parts]),
             raw_labels=targets.concatenate_raw([part.raw_labels for part in parts]),
             name=parts[0].name,
             ids=np.concatenate(ids) if len(ids) == len(parts) else None,
+            sampling=next((x.sampling for x in parts if x.sampling != "random"), "random"),
+            unscaled=unscaled,
             **cls._join(parts, schema),
         )
 
@@ -312,7 +344,15 @@ class Dataset(abc.ABC):
         if attributes is None:
             attributes = raw.attributes is not None
         fields = preprocess(raw, attributes=attributes, **options)
-        return cls(**fields._asdict(), name=name)._without_dropped_classes()
+        data = cls(**fields._asdict(), name=name)._without_dropped_classes()
+        if data.unscaled is None or "train" not in data.splits:
+            return data
+        return _rescaled(data, for_training(data[data.splits["train"]]).schema.scaling)
+
+    def _parts(self, train: np.ndarray, test: np.ndarray, stratify: bool) -> tuple[Self, Self]:
+        whole = dataclasses.replace(self, sampling="stratified") if stratify else self
+        first = for_training(whole[train])
+        return first, scaled_like(with_fixed_scaling(whole[test]), first.schema)
 
     def _relabel(self, raw: np.ndarray, schema: Schema) -> Self:
         labels = targets.encode_targets(schema, raw, self.name)
@@ -325,7 +365,8 @@ class Dataset(abc.ABC):
         kept = self.is_labelled | targets.is_missing(self.raw_labels)
         if kept.all():
             return self
-        return dataclasses.replace(self[kept], splits=reindex(self.splits, kept))
+        parts = reindex(self.splits, kept)
+        return dataclasses.replace(self[kept], splits=parts, sampling=self.sampling)
 
     def _hashed_arrays(self) -> list[np.ndarray]:
         return [*batches.defining_arrays(self.graphs), self.labels]
@@ -341,6 +382,35 @@ def with_numeric_targets(data: _Data) -> _Data:
     """The same examples, with their numeric raw classes as real-valued targets."""
     labels, schema = data.raw_labels.astype(np.float32), targets.as_regression(data.schema)
     return dataclasses.replace(data, labels=labels, schema=schema)
+
+
+def for_training(data: _Data) -> _Data:
+    """The graphs with the scaling of ``scale=True`` fitted to them alone, unless it is borrowed."""
+    if data.unscaled is None or data.unscaled.is_borrowed:
+        return data
+    return _rescaled(data, fit_scaling(data.unscaled.attributes))
+
+
+def with_fixed_scaling(data: _Data) -> _Data:
+    """The graphs with a scaling that `for_training` keeps, for them and for their subsets."""
+    if data.unscaled is None or data.unscaled.is_borrowed:
+        return data
+    return dataclasses.replace(data, unscaled=data.unscaled._replace(is_borrowed=True))
+
+
+def scaled_like(data: _Data, schema: Schema) -> _Data:
+    """The graphs under the scaling of a schema, if both have the same scaled attributes."""
+    is_alike = schema.scaling and schema.attributes == data.schema.attributes
+    return _rescaled(data, schema.scaling) if is_alike else data
+
+
+def _rescaled(data: _Data, scaling: Scaling | None) -> _Data:
+    if data.unscaled is None or scaling == data.schema.scaling:
+        return data
+    schema, nodes = dataclasses.replace(data.schema, scaling=scaling), data.graphs.nodes.copy()
+    nodes[:, : len(schema.attributes)] = apply_scaling(data.unscaled.attributes, schema)
+    nodes.flags.writeable = False
+    return dataclasses.replace(data, graphs=data.graphs._replace(nodes=nodes), schema=schema)
 
 
 def _as_indices(selection: Any, size: int, example: str) -> np.ndarray:

@@ -87,9 +87,9 @@ def pack(
     weights: np.ndarray | None = None,
     features: np.ndarray | None = None,
 ) -> jraph.GraphsTuple:
-    """A read-only batch, from edges that are already simple and sorted."""
+    """A read-only batch, from edges that are already simple and sorted. Nodes keep their type."""
     check_size(nodes.shape[0], len(senders))
-    nodes, senders = nodes.astype(np.float32, copy=False), senders.astype(np.int32, copy=False)
+    senders = senders.astype(np.int32, copy=False)
     n_edge = np.diff(np.searchsorted(senders, np.cumsum(n_node, dtype=np.int32)), prepend=0)
     indices = {
         "senders": senders,
@@ -137,6 +137,11 @@ def squared_norms(nodes: Any) -> np.ndarray:
     return np.einsum("ij,ij->i", nodes, nodes, dtype=np.float64)
 
 
+def node_rows(graphs: jraph.GraphsTuple, indices: np.ndarray) -> np.ndarray:
+    """The nodes of the graphs at these indices, in turn."""
+    return concatenate_ranges(offsets(graphs.n_node)[indices], graphs.n_node[indices])
+
+
 def take(graphs: jraph.GraphsTuple, indices: np.ndarray) -> jraph.GraphsTuple:
     """The graphs at these indices, which may repeat."""
     n_node, n_edge = graphs.n_node[indices], graphs.n_edge[indices]
@@ -144,7 +149,7 @@ def take(graphs: jraph.GraphsTuple, indices: np.ndarray) -> jraph.GraphsTuple:
     first_node = offsets(graphs.n_node)[indices]
     edges = concatenate_ranges(offsets(graphs.n_edge)[indices], n_edge)
     shift = np.repeat((offsets(n_node) - first_node).astype(np.int32), n_edge)
-    nodes = graphs.nodes.take(concatenate_ranges(first_node, n_node), axis=0)
+    nodes = graphs.nodes.take(node_rows(graphs, indices), axis=0)
     values = {name: array.take(edges, axis=0) for name, array in (graphs.edges or {}).items()}
     senders, receivers = graphs.senders[edges] + shift, graphs.receivers[edges] + shift
     return pack(nodes, senders, receivers, n_node, **values)

@@ -111,7 +111,7 @@ class ContextualSBM:
         nodes /= np.float32(np.sqrt(self.num_features))
         names = tuple(range(self.num_classes))
         return NodeDataset(
-            batches.pack(nodes, *edges, np.array([size])),
+            batches.pack(nodes.astype(np.float32, copy=False), *edges, np.array([size])),
             class_labels(names).astype(np.float32)[classes],
             classes,
             Schema(attributes=("",) * self.num_features, classes=names, node_task=True),

@@ -12,7 +12,8 @@ import scipy.sparse
 from mfgnn.errors import InputError, warn
 from mfgnn.graphs import batches, edges, splits
 from mfgnn.graphs.raw import RawGraphs as RawGraphs
-from mfgnn.graphs.schema import Schema, format_values
+from mfgnn.graphs.scaling import Unscaled, apply_scaling, fit_scaling
+from mfgnn.graphs.schema import Schema, format_values, weights_differ
 from mfgnn.graphs.targets import (
     check_targets,
     encode_targets,
@@ -24,6 +25,8 @@ from mfgnn.graphs.targets import (
 
 MAX_NODE_LABELS = 5_000
 MAX_FEATURE_BYTES = 2 * 2**30
+# Degree features have the norm 1 at this degree. It is fixed, so that no graph affects another.
+_UNIT_DEGREE = 100
 NODE_TASK_ADVICE = "For a label on each node of one graph, use mfgnn.NodeDataset."
 
 
@@ -32,7 +35,7 @@ class Options(TypedDict, total=False):
 
     like: Any
     scale: bool
-    regression: bool
+    regression: bool | None
     drop_empty: bool
     ignore_edge_weights: bool
     ignore_unknown_node_labels: bool
@@ -47,6 +50,8 @@ class DatasetFields(NamedTuple):
     schema: Schema
     splits: splits.Splits
     ids: np.ndarray | None
+    positions: np.ndarray
+    unscaled: Unscaled | None
 
 
 def preprocess(
@@ -55,7 +60,7 @@ def preprocess(
     attributes: bool,
     like: Any = None,
     scale: bool = False,
-    regression: bool = False,
+    regression: bool | None = None,
     drop_empty: bool = False,
     ignore_edge_weights: bool = False,
     ignore_unknown_node_labels: bool = False,
@@ -74,16 +79,25 @@ def preprocess(
     simple = edges.simplify(raw, ignore_weights=ignore_edge_weights)
     degrees = np.bincount(simple.senders, minlength=int(raw.n_node.sum()))
     if like is None:
-        schema = _fit_features(raw, degrees, attributes=attributes, scale=scale)
+        schema = _fit_features(raw, attributes=attributes, scale=scale)
         schema = _with_origin(schema, raw, ignore_edge_weights)
+        schema = dataclasses.replace(schema, weighted=simple.weights is not None)
     else:
         schema = dataclasses.replace(
-            schema_of(like), output_per_class=False, node_task=raw.node_task
+            schema_of(like), output_per_class=False, loss=None, node_task=raw.node_task
         )
         rescales = scale and not schema.is_scaled and schema.attributes
-        if rescales or (regression and schema.classes is not None):
+        if rescales or (regression and not schema.has_real_targets):
             raise InputError("like= fixes the scaling and the targets: set those on the first set.")
+        lacks_weights = raw.edge_weights is None and degrees.any() and not ignore_edge_weights
+        if (schema.weighted and lacks_weights) or (
+            schema.weighted is False and simple.weights is not None
+        ):
+            raise InputError(weights_differ(bool(schema.weighted), raw.source))
     nodes = _encode_features(schema, raw, degrees, ignore_unknown_node_labels)
+    unscaled = None
+    if schema.scaling and not raw.node_task and _match_columns(schema, raw) is schema:
+        unscaled = Unscaled(np.array(raw.attributes), is_borrowed=like is not None)
     features, schema = edges.encode_features(raw, simple, schema, fit=like is None)
     graphs = batches.pack(
         nodes, simple.senders, simple.receivers, raw.n_node[non_empty], simple.weights, features
@@ -92,7 +106,7 @@ def preprocess(
         size = np.count_nonzero(kept)
         targets = np.full((size, len(schema.targets)) if schema.targets else size, np.nan)
     elif like is None:
-        is_real = regression or raw.real_targets
+        is_real = bool(regression) or raw.real_targets
         schema = fit_classes(schema, targets, regression=is_real, names=raw.target_names)
     else:
         schema = reuse_classes(schema, targets, raw.source)
@@ -100,7 +114,8 @@ def preprocess(
             targets = targets[:, [raw.target_names.index(name) for name in schema.targets]]
     labels = encode_targets(schema, targets, raw.source)
     ids = None if raw.ids is None else np.asarray(raw.ids)[kept]
-    return DatasetFields(graphs, labels, targets, schema, splits.reindex(given, kept), ids)
+    parts, positions = splits.reindex(given, kept), np.flatnonzero(kept)
+    return DatasetFields(graphs, labels, targets, schema, parts, ids, positions, unscaled)
 
 
 def schema_of(like: Any) -> Schema:
@@ -176,7 +191,7 @@ def _check_dense_size(raw: RawGraphs, num_nodes: int, num_columns: int) -> None:
         )
 
 
-def _fit_features(raw: RawGraphs, degrees: np.ndarray, *, attributes: bool, scale: bool) -> Schema:
+def _fit_features(raw: RawGraphs, *, attributes: bool, scale: bool) -> Schema:
     """The schema of the feature columns of these graphs."""
     node_labels = _distinct_labels(raw) if _has_labels(raw) else ()
     for values in node_labels:
@@ -184,54 +199,58 @@ def _fit_features(raw: RawGraphs, degrees: np.ndarray, *, attributes: bool, scal
     if attributes and raw.attributes is None:
         raise InputError(f"{raw.source} has no node attributes. Leave out the option attributes.")
     if raw.attributes is None and not node_labels:
-        largest = max(int(degrees.max()), 1)
         warn(
             f"{raw.source} has no node features, so a node of degree d gets the two features "
-            f"(1, log(1 + d)/log(1 + {largest}))/√2."
+            f"(1, log(1 + d)/log({1 + _UNIT_DEGREE}))/√2."
         )
-        return Schema(max_degree=largest)
+        return Schema(max_degree=_UNIT_DEGREE)
     if raw.attributes is None or (node_labels and not attributes):
         return Schema(node_labels=node_labels, scaling=() if scale and node_labels[1:] else None)
-    is_sparse = scipy.sparse.issparse(raw.attributes)
+    values, is_sparse = _finite_attributes(raw), scipy.sparse.issparse(raw.attributes)
     return Schema(
         attributes=raw.attribute_names or ("",) * raw.attributes.shape[1],
         node_labels=node_labels,
-        scaling=_fit_scaling(_finite_attributes(raw)) if scale and not is_sparse else None,
+        scaling=fit_scaling(values) if scale and not is_sparse else None,
         # Centring would make sparse features dense.
         unit_rows=scale and is_sparse,
+        double_precision=not scale and _needs_double_precision(values),
     )
 
 
 def _encode_features(
     schema: Schema, raw: RawGraphs, degrees: np.ndarray, ignore_unknown: bool
 ) -> Any:
-    """The float32 feature matrix in the schema's columns: sparse if the attributes in it are."""
-    if schema.max_degree is not None and raw.attributes is None and not _has_labels(raw):
-        level = np.log1p(np.minimum(degrees, schema.max_degree)) / np.log1p(schema.max_degree)
-        return (np.stack([np.ones_like(level), level], axis=1) / np.sqrt(2)).astype(np.float32)
+    """The feature matrix in the schema's columns: sparse if the attributes in it are."""
+    if schema.max_degree is not None and not _has_labels(raw):
+        counted = np.minimum(degrees, schema.max_degree) if schema.clips_degrees else degrees
+        features, given = _degree_features(counted, schema.max_degree), raw.attributes
+        # Graphs that were exported come back with these very features.
+        if given is None or (given.shape == features.shape and abs(given - features).max() < 1e-5):
+            return features
     layout = _match_columns(schema, raw)
+    dtype = np.float64 if schema.double_precision else np.float32
     if layout.attributes and scipy.sparse.issparse(raw.attributes):
-        return _sparse_features(layout, raw, ignore_unknown)
+        return _sparse_features(layout, raw, dtype, ignore_unknown)
     _check_dense_size(raw, len(degrees), layout.num_features)
-    features = np.zeros((len(degrees), layout.num_features), np.float32)
-    if width := len(layout.attributes):
-        features[:, :width] = _apply_scaling(_finite_attributes(raw), layout.scaling)
+    features = np.zeros((len(degrees), layout.num_features), dtype)
     for nodes, columns in _one_hot_entries(layout, raw, ignore_unknown):
         features[nodes, columns] = 1
     if layout.scaling is not None:
         features /= np.sqrt(len(layout.node_labels) + bool(layout.attributes))
+    if width := len(layout.attributes):
+        features[:, :width] = apply_scaling(_finite_attributes(raw), layout)
     if layout.unit_rows:
         features /= _row_divisors(features)[:, None]
     return features
 
 
-def _sparse_features(layout: Schema, raw: RawGraphs, ignore_unknown: bool) -> Any:
+def _sparse_features(layout: Schema, raw: RawGraphs, dtype: type, ignore_unknown: bool) -> Any:
     if layout.scaling is not None:
         raise InputError(
             f"{raw.source} has sparse features, and like= centres the features, which would make "
             "them dense. Give both sets dense features, or both sparse ones."
         )
-    features = _finite_attributes(raw).astype(np.float32)
+    features = _finite_attributes(raw).astype(dtype)
     features.resize(features.shape[0], layout.num_features)
     for entries in _one_hot_entries(layout, raw, ignore_unknown):
         ones = np.ones(len(entries[0]), np.float32)
@@ -290,7 +309,8 @@ def _match_columns(schema: Schema, raw: RawGraphs) -> Schema:
         return schema
     found = Schema(attributes=names or ("",) * width, node_labels=_distinct_labels(raw))
     for layout in (found, dataclasses.replace(found, attributes=())):
-        if layout.num_features == schema.num_features and (schema.is_plain or found.is_plain):
+        is_unnamed = schema.is_plain or (found.is_plain and schema.max_degree is None)
+        if layout.num_features == schema.num_features and is_unnamed:
             return layout
     has = found.describe_features() if found.num_features else "no node features"
     raise InputError(
@@ -334,27 +354,23 @@ def _finite_attributes(raw: RawGraphs) -> Any:
     return raw.attributes
 
 
-def _fit_scaling(attributes: np.ndarray) -> tuple[tuple[float, float], ...]:
-    """Standardises each column, then rescales them together to a largest row norm of 1."""
-    values = attributes.astype(np.float64)
-    # The models have no bias term, so a constant column is worth keeping.
-    constant = np.ptp(values, axis=0) == 0
-    centre = np.where(constant, 0, values.mean(axis=0))
-    divisor = np.where(constant, np.abs(values[0]), values.std(axis=0))
-    divisor[divisor == 0] = 1
-    divisor *= np.linalg.norm((values - centre) / divisor, axis=1).max() or 1
-    return tuple(zip(centre.tolist(), divisor.tolist(), strict=True))
+def _needs_double_precision(attributes: Any) -> bool:
+    """Whether float32 would round some column by more than 1e-5 of its range, as a time stamp."""
+    values = batches.stored_arrays(attributes)[0]
+    if np.can_cast(values.dtype, np.float32):
+        return False
+    ends = attributes.min(axis=0), attributes.max(axis=0)
+    low, high = (np.ravel(x.toarray() if scipy.sparse.issparse(x) else x) * 1.0 for x in ends)
+    if not (narrow := np.flatnonzero(np.maximum(-low, high) > 128 * (high - low))).size:
+        return False
+    values = batches.stored_arrays(attributes[:, narrow])[0]
+    is_constant = np.array_equal(low[narrow], high[narrow])
+    return not is_constant and bool(np.any(values.astype(np.float32) != values))
 
 
-def _apply_scaling(
-    values: np.ndarray, scaling: tuple[tuple[float, float], ...] | None
-) -> np.ndarray:
-    if scaling is None:
-        return values
-    centre, divisor = np.transpose(scaling)
-    values = (values - centre) / divisor
-    # Rows of new graphs may be longer than any that the scaling was fitted to.
-    return values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1)
+def _degree_features(degrees: np.ndarray, unit_degree: int) -> np.ndarray:
+    level = np.log1p(degrees) / np.log1p(unit_degree)
+    return (np.stack([np.ones_like(level), level], axis=1) / np.sqrt(2)).astype(np.float32)
 
 
 def numbered_attributes(num_columns: int) -> tuple[str, ...]:

@@ -5,18 +5,22 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from mfgnn.errors import InputError
-from mfgnn.storage.settings import defaults, from_stored
+from mfgnn.storage.settings import from_stored
 
 Symbol = int | float | str
-FORMAT_VERSION = 1
-# Entry v turns the stored fields of version v into those of version v + 1. A new field with a
-# default needs neither an entry nor a new version.
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
-# Stored only if they differ from their defaults, so that earlier releases read the other files.
-_OPTIONAL_FIELDS = (
-    *("targets", "output_per_class", "unit_rows", "edge_attributes", "edge_labels"),
-    *("label_columns", "node_label_columns", "key_columns", "node_task", "ignore_edge_weights"),
-)
+Scaling = tuple[tuple[float, float], ...]
+"""A centre and a divisor for each column."""
+UNKNOWN_LOSS = "unknown"
+FORMAT_VERSION = 2
+# Entry v turns the stored fields of version v into those of version v + 1.
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
+    1: lambda fields: {
+        **fields,
+        "weighted": None,
+        "loss": UNKNOWN_LOSS,
+        "clips_degrees": bool(fields.get("max_degree")),
+    }
+}
 
 
 def format_values(values: Iterable[Any], limit: int = 8) -> str:
@@ -37,7 +41,7 @@ class Schema:
         attributes: The name of each real-valued column, empty where it has none.
         node_labels: The sorted distinct values of each column of node labels.
         scaling: The centre and the divisor of each attribute, if rows are scaled to norm ≤ 1.
-        max_degree: The degree at which degree features saturate, if they are used.
+        max_degree: The degree at which the second degree feature equals the first, if used.
         classes: The sorted raw classes, ``("rest", c)`` for class c against the rest, or None
             for real-valued targets.
         other_classes: How a new graph of any other class is treated: ``"refused"``,
@@ -56,11 +60,16 @@ class Schema:
             it chose.
         node_task: Whether the examples are nodes.
         ignore_edge_weights: Whether the source had edge weights that were ignored.
+        clips_degrees: Whether larger degrees count as ``max_degree``, as in version 1.
+        weighted: Whether the edges have weights other than 1; None for a file that does not say.
+        double_precision: Whether the features are float64, as float32 would round their spread off.
+        binary_targets: The two raw labels, if each of several targets is a task of two classes.
+        loss: For a trained model, the name of its loss, or ``"unknown"``, as for one of your own.
     """
 
     attributes: tuple[str, ...] = ()
     node_labels: tuple[tuple[Symbol, ...], ...] = ()
-    scaling: tuple[tuple[float, float], ...] | None = None
+    scaling: Scaling | None = None
     max_degree: int | None = None
     classes: tuple[Symbol, ...] | None = None
     other_classes: str = "refused"
@@ -75,6 +84,11 @@ class Schema:
     key_columns: tuple[tuple[str, str], ...] = ()
     node_task: bool = False
     ignore_edge_weights: bool = False
+    clips_degrees: bool = False
+    weighted: bool | None = False
+    double_precision: bool = False
+    binary_targets: tuple[Symbol, ...] = ()
+    loss: str | None = None
 
     @property
     def num_features(self) -> int:
@@ -103,26 +117,39 @@ class Schema:
     @property
     def is_plain(self) -> bool:
         """Whether nothing is known about the columns but their number."""
-        derived = self.node_labels or self.is_scaled or self.max_degree is not None
-        return not derived and not any(self.attributes)
+        return not (self.is_derived or self.node_labels or any(self.attributes))
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether the columns were computed, so that given columns cannot stand in for them."""
+        return self.is_scaled or self.max_degree is not None
+
+    @property
+    def has_real_targets(self) -> bool:
+        """Whether the labels are quantities, and not classes or several tasks of two classes."""
+        return self.classes is None and not self.binary_targets
 
     @property
     def has_numeric_classes(self) -> bool:
         """Whether the classes are numbers, which may therefore be meant as real-valued targets."""
-        return self.classes is not None and not any(isinstance(c, str) for c in self.classes)
+        classes = self.classes or self.binary_targets
+        return bool(classes) and not any(isinstance(each, str | bool) for each in classes)
 
-    def describe_features(self) -> str:
-        """A description of the feature columns, for messages."""
+    def describe_features(self, *, limit: int = 4) -> str:
+        """A description of the feature columns for messages, with up to ``limit`` names."""
         if self.max_degree is not None:
-            return f"2 columns from degrees up to {self.max_degree}"
+            return "2 columns from the degrees"
         if self.is_plain:
             return f"{self.num_features} unnamed column{'s' * (self.num_features != 1)}"
+        names = self.node_label_columns
         parts = [f"one-hot node labels {format_values(values)}" for values in self.node_labels]
         if len(parts) > 3:
             parts = [f"{len(parts)} one-hot blocks of node labels"]
+        if parts and names:
+            parts[-1] += f", from {format_values(names, limit)}"
         if self.attributes:
-            names = f" {format_values(self.attributes, 4)}" if any(self.attributes) else ""
-            parts.insert(0, f"attributes{names}")
+            listed = f" {format_values(self.attributes, limit)}" if any(self.attributes) else ""
+            parts.insert(0, f"attributes{listed}")
         scaled = "scaled " if self.is_scaled else ""
         plural = "s" * (self.num_features != 1)
         return f"{self.num_features} {scaled}column{plural} ({'; '.join(parts)})"
@@ -131,10 +158,12 @@ class Schema:
         """A description of the targets, for messages."""
         if self.classes is not None:
             return f"classes {format_values(self.classes)}"
+        if self.binary_targets:
+            return f"{len(self.targets)} targets of classes {format_values(self.binary_targets)}"
         return f"{len(self.targets)} real-valued targets" if self.targets else "real-valued targets"
 
     def check_compatible(self, other: "Schema", *, targets: bool = True) -> None:
-        """Checks that new data has the same feature columns and classes.
+        """Checks that new data has the same feature columns and classes, and has weights or not.
 
         Edge features are not compared, since the built-in networks do not use them.
 
@@ -147,7 +176,7 @@ class Schema:
             ValueError: If they differ.
         """
         advice = "Load the new graphs with like= the first data set or the trained model."
-        if self.is_plain or other.is_plain:
+        if (self.is_plain or other.is_plain) and not (self.is_derived or other.is_derived):
             same = self.num_features == other.num_features
         else:
             fields = ("attributes", "node_labels", "scaling", "unit_rows", "max_degree")
@@ -159,7 +188,9 @@ class Schema:
             raise InputError(
                 f"The feature columns differ: expected {expected}, found {found}. {advice}"
             )
-        if targets and self.classes != other.classes:
+        if {self.weighted, other.weighted} == {True, False}:
+            raise InputError(weights_differ(bool(self.weighted), "the new data"))
+        if targets and (self.classes, self.binary_targets) != (other.classes, other.binary_targets):
             raise InputError(
                 f"The classes differ: expected {self.describe_targets()}, "
                 f"found {other.describe_targets()}. {advice}"
@@ -172,12 +203,7 @@ class Schema:
 
     def to_dict(self) -> dict[str, Any]:
         """The schema as JSON values, with a format version."""
-        default = defaults(Schema)
-        fields = {
-            name: _convert_sequences(list, value)
-            for name, value in vars(self).items()
-            if name not in _OPTIONAL_FIELDS or value != default[name]
-        }
+        fields = {name: _convert_sequences(list, value) for name, value in vars(self).items()}
         return {"version": FORMAT_VERSION, **fields}
 
     @classmethod
@@ -202,6 +228,19 @@ class Schema:
 
     def __repr__(self) -> str:
         return f"Schema({self.describe_features()}, {self.describe_targets()})"
+
+
+def weights_differ(expected: bool, source: str) -> str:
+    """The message for data that has edge weights where training had none, or the reverse."""
+    if expected:
+        return (
+            f"The training data had edge weights, and {source} has none. Give its weights. If all "
+            "are 1, load it with like= and ignore_edge_weights=True (--ignore-edge-weights)."
+        )
+    return (
+        f"The training data had no edge weights, and {source} has some. Train with weights, or "
+        "leave them out with ignore_edge_weights=True (--ignore-edge-weights)."
+    )
 
 
 def _convert_sequences(kind: type, value: Any) -> Any:

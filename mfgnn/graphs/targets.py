@@ -1,6 +1,6 @@
 """Encodes raw labels as the numerical targets of a loss.
 
-A missing raw label is NaN among numbers, and None among strings.
+A missing raw label is NaN among numbers, and None among strings and booleans.
 """
 
 import collections
@@ -47,7 +47,10 @@ def index_in(values: np.ndarray, known: tuple[Symbol, ...]) -> np.ndarray:
     """The index of each value in ``known``, or −1."""
     distinct, inverse = np.unique(values, return_inverse=True)
     index = {value: position for position, value in enumerate(known)}
-    return np.array([index.get(value, -1) for value in distinct.tolist()], dtype=int)[inverse]
+    # One word turns a whole column of numbers into text, in training or in the new data.
+    as_text = {str(value): position for value, position in index.items()}
+    found = [index.get(value, as_text.get(str(value), -1)) for value in distinct.tolist()]
+    return np.array(found, dtype=int)[inverse]
 
 
 def warn_if_misspelt(distinct: Iterable[Symbol], what: str) -> None:
@@ -83,18 +86,16 @@ def is_missing(values: np.ndarray) -> np.ndarray:
     return np.array(found, bool).reshape(values.shape)
 
 
-def mask_unlabelled(labels: np.ndarray) -> np.ndarray:
-    """The labels, masked where −1 stands among the classes 0 … k − 1 for an unlabelled node."""
-    if labels.dtype.kind not in "if" or labels.size != len(np.atleast_1d(labels)):
-        return labels
-    others = np.unique(labels[(labels != -1) & ~np.isnan(labels)])
-    are_classes = len(others) >= 2 and np.array_equal(others, np.arange(len(others)))
-    return np.ma.masked_equal(labels, -1) if are_classes else labels
-
-
 def known_labels(raw: np.ndarray) -> np.ndarray:
-    """The raw labels that are not missing, as a vector of integers, floats or strings."""
-    return as_symbols(raw[~is_missing(raw)], "The labels")
+    """The raw labels that are not missing, as a vector of booleans, integers, floats or strings."""
+    return _as_labels(raw[~is_missing(raw)], "The labels")
+
+
+def _as_labels(values: np.ndarray, what: str) -> np.ndarray:
+    are_booleans = values.dtype.kind == "b" or (
+        values.dtype.kind == "O" and all(isinstance(each, bool | np.bool) for each in values.flat)
+    )
+    return values.astype(bool) if are_booleans else as_symbols(values, what)
 
 
 def check_targets(values: Any, size: int, source: str, example: str = "graph") -> np.ndarray:
@@ -113,7 +114,7 @@ def check_targets(values: Any, size: int, source: str, example: str = "graph") -
     # Filling the gaps keeps the position of an infinite entry right in the message.
     filled = given.copy()
     filled[missing] = given[~missing][:1]
-    raw = as_symbols(filled, what)
+    raw = _as_labels(filled, what)
     if raw.ndim > 1 and raw.dtype.kind == "U":
         raise InputError(f"{source}: several targets must be numbers, not {str(raw[0, 0])!r}.")
     return _with_missing(raw, missing) if missing.any() else raw
@@ -126,8 +127,8 @@ def column_names(labels: Any) -> tuple[str, ...]:
 
 
 def concatenate_raw(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """Concatenates raw labels, without turning the NaN of an unlabelled part into a string."""
-    if len({part.dtype.kind in "UO" for part in parts}) > 1:
+    """Concatenates raw labels, without turning an unlabelled part's NaN into a string or True."""
+    if len({part.dtype.kind in "UOb" for part in parts}) > 1:
         parts = [np.where(is_missing(part), np.array(None), part) for part in parts]
     return np.concatenate(parts)
 
@@ -150,24 +151,29 @@ def _as_array(values: Any, what: str) -> np.ndarray:
 
 
 def _with_missing(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
-    is_numeric = values.dtype.kind in "biuf"
+    is_numeric = values.dtype.kind in "iuf"
     return np.where(missing, np.array(np.nan if is_numeric else None), values)
 
 
 def fit_classes(
     schema: Schema, raw: np.ndarray, *, regression: bool, names: Sequence[str] = ()
 ) -> Schema:
-    """The schema with the class map of these labels. Fractions and rows are real targets."""
+    """The schema with the class map of these labels. Fractions are real targets."""
     schema = dataclasses.replace(as_regression(schema), from_classes=False, targets=())
     if raw.ndim > 1:
         numbered = [f"target {column + 1}" for column in range(raw.shape[1])]
-        return dataclasses.replace(schema, targets=tuple(names or numbered))
+        schema = dataclasses.replace(schema, targets=tuple(names or numbered))
     known = known_labels(raw)
     if regression or known.dtype.kind == "f" or not known.size:
         return schema
     classes = tuple(np.unique(known).tolist())
+    if raw.ndim > 1:
+        is_binary = classes in ((0, 1), (-1, 1))
+        return dataclasses.replace(schema, binary_targets=classes if is_binary else ())
     warn_if_misspelt(classes, "classes")
-    if set(classes) <= {-1, 1}:
+    if known.dtype.kind == "b":
+        classes = (False, True)
+    elif set(classes) <= {-1, 1}:
         classes = (-1, 1)
     return dataclasses.replace(schema, classes=classes)
 
@@ -224,6 +230,8 @@ def encode_targets(schema: Schema, raw: np.ndarray, source: str) -> np.ndarray:
 
 
 def _encode_known(schema: Schema, raw: np.ndarray, source: str) -> np.ndarray:
+    if schema.binary_targets:
+        schema = _with_classes(schema, schema.binary_targets, "refused")
     if schema.classes is None:
         if raw.dtype.kind == "U":
             raise InputError(f"{source}: real-valued targets must be numbers, not {str(raw[0])!r}.")
@@ -263,13 +271,15 @@ def one_vs_rest(schema: Schema, raw: np.ndarray, value: Symbol, example: str) ->
 
 def _with_classes(schema: Schema, classes: tuple[Symbol, ...] | None, others: str) -> Schema:
     return dataclasses.replace(
-        schema, classes=classes, other_classes=others, output_per_class=False
+        schema, classes=classes, other_classes=others, output_per_class=False, binary_targets=()
     )
 
 
 def _find_class(schema: Schema, raw: np.ndarray, value: Symbol, example: str) -> Any:
     if schema.classes is None:
-        raise InputError("This data set has real-valued targets, so there is no class to choose.")
+        raise InputError(
+            f"This data set has {schema.describe_targets()}, so there is no class to choose."
+        )
     present = np.unique(known_labels(raw)).tolist()
     if value in present:
         return present[present.index(value)]

@@ -11,13 +11,15 @@ from mfgnn.arrays import is_traced, namespace
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import embed, embed_in_parts
 from mfgnn.errors import InputError
-from mfgnn.graphs.base import Dataset
-from mfgnn.graphs.schema import Schema, Symbol
+from mfgnn.graphs.base import Dataset, scaled_like
+from mfgnn.graphs.schema import Schema
 from mfgnn.graphs.targets import class_names
 from mfgnn.measure.covariance import Covariance
 from mfgnn.model.losses import Loss
+from mfgnn.model.networks import target_scaling_of
 from mfgnn.model.neuron import Model, Params
-from mfgnn.model.tasks import as_loss, for_schema
+from mfgnn.model.standardisation import to_target_units
+from mfgnn.model.tasks import LOSSES, as_loss, for_schema
 from mfgnn.status import Status
 
 
@@ -30,7 +32,7 @@ class Measure(abc.ABC):
 
     Attributes:
         model: The neuron.
-        schema: The feature columns and classes that it was trained on, if they are known.
+        schema: The feature columns, classes and loss that it was trained on, if they are known.
         status: How the computation that gave it ended: ``"converged"``, a failure such as
             ``"trapped"`` (see `Run`), or ``"unknown"`` if nothing tested it. Estimators and bounds
             report a failure.
@@ -54,40 +56,54 @@ class Measure(abc.ABC):
 
         Returns:
             One prediction for each example, after the axis of replicas if there is one. For more
-            than two classes, or several targets, a last axis holds the outputs.
+            than two classes, or several targets, a last axis holds the outputs. Real targets are
+            in their own units.
         """
 
-    def predict_classes(self, data: Dataset, *, loss: Loss | str = "logistic") -> np.ndarray:
+    def predict_classes(self, data: Dataset, *, loss: Loss | str | None = None) -> np.ndarray:
         """Predicts classes, under the names that they had in the training data.
 
         Args:
             data: Examples with the feature columns of the training data. They need no labels.
-            loss: The loss that the measure was trained with.
+            loss: A loss of your own that the measure was trained with, if it has its own rule.
 
         Returns:
-            One of ``schema.classes`` for each example.
+            One of ``schema.classes`` for each example. For several tasks of two classes, examples ×
+            tasks.
         """
-        classes, matched = self._classes_and(loss)
-        labels = matched.predicted_label(np.asarray(self.predict(data)))
-        return class_names(classes, np.asarray(labels))
+        schema = self._schema_with_classes()
+        return predicted_classes(
+            np.asarray(self.predict(data)), schema, as_loss(loss or "logistic")
+        )
 
-    def predict_proba(self, data: Dataset, *, loss: Loss | str = "logistic") -> np.ndarray:
-        """Predicts the probability of each class.
+    def predict_proba(self, data: Dataset, *, loss: Loss | str | None = None) -> np.ndarray:
+        """Predicts the probability of each class, by the loss that the measure was trained with.
 
         Args:
             data: Examples with the feature columns of the training data. They need no labels.
-            loss: The loss that the measure was trained with. It must define probabilities.
+            loss: That loss, if it is your own or an older file does not record it. A cloud that was
+                built by hand takes the logistic loss.
 
         Returns:
-            Examples × classes, in the order of ``schema.classes``.
-        """
-        _, matched = self._classes_and(loss)
-        return matched.probabilities(np.asarray(self.predict(data), np.float64))
+            Examples × classes, in the order of ``schema.classes``. For several tasks of two
+            classes, examples × tasks, with the probability of the second class.
 
-    def _classes_and(self, loss: Loss | str) -> tuple[tuple[Symbol, ...], Loss]:
-        if self.schema is None or self.schema.classes is None:
+        Raises:
+            ValueError: If the loss defines no probabilities, as the squared loss does not.
+        """
+        schema = self._schema_with_classes()
+        if (given := loss or LOSSES.get(schema.loss or "logistic")) is None:
+            raise InputError(
+                "This measure does not hold the loss that it was trained with. Give it as loss=, "
+                'such as loss="logistic".'
+            )
+        outputs = np.asarray(self.predict(data), np.float64)
+        return for_schema(as_loss(given), schema).probabilities(outputs)
+
+    def _schema_with_classes(self) -> Schema:
+        if self.schema is None or self.schema.has_real_targets:
             raise InputError("This measure was not trained on classes. Use predict.")
-        return self.schema.classes, for_schema(as_loss(loss), self.schema)
+        return self.schema
 
     @abc.abstractmethod
     def covariance(self, data: Dataset | Embedding) -> Covariance:
@@ -121,6 +137,12 @@ class HasMeasure(Protocol):
     def measure(self) -> Measure: ...
 
 
+def predicted_classes(outputs: np.ndarray, schema: Schema, loss: Loss) -> np.ndarray:
+    """The raw class that each prediction stands for."""
+    labels = np.asarray(for_schema(loss, schema).predicted_label(outputs))
+    return class_names(schema.classes or schema.binary_targets, labels)
+
+
 def embedding_for(measure: Measure, data: Dataset | Embedding) -> Embedding:
     """The kernel of the measure's model on these examples, if they are like its training data."""
     return data if isinstance(data, Embedding) else embed(measure.model, _checked(measure, data))
@@ -129,21 +151,29 @@ def embedding_for(measure: Measure, data: Dataset | Embedding) -> Embedding:
 def predict_in_parts(
     measure: Measure, data: Dataset | Embedding, predict: Callable[[Embedding], Any]
 ) -> Any:
-    """``predict`` of `embedding_for`, for a part of a large node task at a time."""
+    """``predict`` of `embedding_for`, for a part of a large node task at a time.
+
+    An embedding gives f as the loss takes it, and a data set gives it in the targets' units.
+    """
     if isinstance(data, Embedding):
         return predict(data)
     parts = [predict(part) for part in embed_in_parts(measure.model, _checked(measure, data))]
+    return to_target_units(target_scaling_of(measure.model), _joined(measure, parts, len(data)))
+
+
+def _joined(measure: Measure, parts: list[Any], size: int) -> Any:
     if len(parts) == 1:
         return parts[0]
     numpy, axis = namespace(parts), 0 if measure.num_replicas is None else 1
     # NumPy joins them, since each number of parts would be a compilation.
     joined = numpy.concatenate(parts, axis) if is_traced(parts) else np.concatenate(parts, axis)
-    return numpy.asarray(joined.take(np.arange(len(data)), axis))
+    return numpy.asarray(joined.take(np.arange(size), axis))
 
 
 def _checked(measure: Measure, data: Dataset) -> Dataset:
     if not isinstance(data, Dataset):
         raise InputError(f"Expected a GraphDataset or a NodeDataset, not {type(data).__name__}.")
     if measure.schema is not None:
+        data = scaled_like(data, measure.schema)
         measure.schema.check_compatible(data.schema, targets=False)
     return data

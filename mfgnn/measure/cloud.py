@@ -16,7 +16,7 @@ from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.matrices import centred_outputs
 from mfgnn.embedding.one_off import one_off
 from mfgnn.errors import InputError
-from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.base import Dataset, scaled_like
 from mfgnn.graphs.schema import Schema
 from mfgnn.measure.base import Measure, embedding_for, predict_in_parts
 from mfgnn.measure.covariance import Covariance
@@ -173,6 +173,7 @@ class ParticleCloud(Measure):
     def _checked(self, data: Dataset | Embedding) -> Dataset | Embedding:
         if isinstance(data, Dataset):
             if self.schema is not None:
+                data = scaled_like(data, self.schema)
                 self.schema.check_compatible(data.schema, targets=False)
             self._check_shapes(data.num_features, *self._possible_outputs(data.schema.num_outputs))
         return data

@@ -13,8 +13,9 @@ from mfgnn.embedding.base import equal_masses
 from mfgnn.embedding.tiles import particles_per_tile, sum_tiles
 from mfgnn.errors import InputError
 from mfgnn.measure.cloud import ParticleCloud
-from mfgnn.model.networks import Network
+from mfgnn.model.networks import Network, target_scaling_of
 from mfgnn.model.neuron import Params, apply_neuron
+from mfgnn.model.standardisation import to_target_units
 
 
 class CloudModule(nnx.Module):
@@ -52,7 +53,11 @@ class CloudModule(nnx.Module):
         """
         if scipy.sparse.issparse(graphs.nodes):
             graphs = graphs._replace(nodes=graphs.nodes.toarray())
-        cloud, graphs = self.to_cloud(), jax.tree.map(jnp.asarray, graphs)
+        cloud, nodes = self.to_cloud(), graphs.nodes
+        graphs = jax.tree.map(jnp.asarray, graphs)
+        if isinstance(cloud.model, Network):
+            # It scales them itself, before they are rounded to float32.
+            graphs = graphs._replace(nodes=nodes)
         cloud.check_features(graphs.nodes.shape[-1])
         apply = functools.partial(apply_neuron, cloud.model)
         if per_node and isinstance(cloud.model, Network):
@@ -63,4 +68,5 @@ class CloudModule(nnx.Module):
 
         size = particles_per_tile(len(graphs.nodes) + len(graphs.senders))
         with jax.default_matmul_precision(matmul_precision()):
-            return sum_tiles(on_tile, cloud.params, equal_masses(cloud.params), size)
+            outputs = sum_tiles(on_tile, cloud.params, equal_masses(cloud.params), size)
+        return jnp.asarray(to_target_units(target_scaling_of(cloud.model), outputs))

@@ -15,15 +15,17 @@ from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import embed
 from mfgnn.errors import InputError, warn
-from mfgnn.graphs.base import Dataset, with_numeric_targets
+from mfgnn.graphs.base import Dataset, for_training, scaled_like, with_numeric_targets
 from mfgnn.graphs.schema import Schema
 from mfgnn.graphs.targets import class_names
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.target import Target, risk_slopes
 from mfgnn.model.losses import Logistic, Loss, MarginLoss
+from mfgnn.model.networks import Network, target_scaling_of
 from mfgnn.model.neuron import Initialiser, Model, Neuron, Params, template_for
 from mfgnn.model.priors import Gaussian, Prior, num_coordinates
+from mfgnn.model.standardisation import to_standard_units, to_target_units
 from mfgnn.model.tasks import as_loss, evaluate_loss, task_of
 from mfgnn.model.vector_losses import VectorLoss
 
@@ -47,9 +49,9 @@ class Problem:
     Examples without a label are left out of ``problem.data``, and so of the predictions on it.
 
     Args:
-        data: A `GraphDataset` or a `NodeDataset`. With a loss of one output other than the
-            logistic one, two classes are coded as ±1 and other numeric classes are real-valued
-            targets, in ``problem.data`` too.
+        data: A `GraphDataset` or a `NodeDataset`. With a loss of f − y, such as the squared one,
+            classes that are numbers are real targets, in ``problem.data`` too. The scaling of
+            ``scale=True`` is fitted to these graphs alone, unless it came from ``like=``.
         model: `GCN`, `MPGNN` or a `Neuron`.
         alpha: The inverse temperature α.
         prior: π; by default ``Gaussian(std=1.0)``.
@@ -72,8 +74,6 @@ class Problem:
         Aminian, He, Reinert, Szpruch and Cohen, "Generalization error of graph neural networks in
         the mean-field regime", ICML 2024.
     """
-
-    _num_structures: int | None = None
 
     def __init__(
         self,
@@ -106,11 +106,13 @@ class Problem:
         self._given_loss = hashable("loss", as_loss(loss))
         if not (known := data.is_labelled).all() and known.any():
             data, counts = data[known], np.asarray(_checked_counts(counts, len(data)))[known]
+        data = for_training(data)
         self.loss, labelled, self.schema = task_of(self._given_loss, data)
+        _check_target_scaling(model, self.schema)
         self.model, self.prior = model, _checked_prior(prior, model, self.schema)
         self.counts = _checked_counts(counts, len(data))
         self.embedding: Embedding = embed(model, data)
-        self.labels = jax.device_put(labelled.labels)
+        self.labels = jax.device_put(coded_labels(self, labelled))
         self._data: Dataset | None = labelled
         if isinstance(model, Neuron):
             _check_outputs(
@@ -174,11 +176,10 @@ class Problem:
         Returns:
             f for each example, as in `Measure.predict`.
         """
-        self.check_measure(measure)
         if data is None:
-            return measure.predict(self.embedding)
-        self._matched(data)
-        return measure.predict(data)
+            return in_target_units(self, outputs_of(self, measure))
+        self.check_measure(measure)
+        return measure.predict(matched_data(self, data))
 
     def labels_of(self, data: Dataset) -> np.ndarray:
         """Codes the labels of other graphs as the problem codes its own.
@@ -187,11 +188,12 @@ class Problem:
             data: Graphs like the problem's, such as a test set.
 
         Returns:
-            The y that the loss takes, for each example. It is NaN where a label is missing.
+            The y of each example, in the units of `predict`. It is NaN where a label is missing.
         """
-        matched = self._matched(data)
+        matched = matched_data(self, data)
         self.loss.check(matched)
-        return matched.labels
+        # In float32, a large mean would round the targets off.
+        return matched.raw_labels.astype(float) if target_scaling_of(self.model) else matched.labels
 
     def risk(self, measure: Measure, data: Dataset | None = None) -> jax.Array:
         """The mean loss of a measure.
@@ -201,12 +203,15 @@ class Problem:
             data: Other graphs, such as a test set; by default the training sample.
 
         Returns:
-            The risk R(m), with one entry for each replica if there are any.
+            The risk R(m), with one entry for each replica if there are any. Under a
+            ``target_scaling`` it is that of the standardised targets.
         """
         return self._average(functools.partial(evaluate_loss, self.loss), measure, data)
 
     def accuracy(self, measure: Measure, data: Dataset | None = None) -> jax.Array:
         """The share of graphs whose class a measure predicts. For real targets, whose sign.
+
+        For several tasks of two classes, it is the mean share of a graph's labels that are right.
 
         Args:
             measure: A measure over the problem's model.
@@ -216,11 +221,17 @@ class Problem:
             The accuracy, with one entry for each replica if there are any.
         """
         label, has_classes = self.loss.predicted_label, self.schema.classes is not None
+        if self.schema.binary_targets:
+            return self._average(
+                lambda f, y: (label(f) == y).sum(axis=-1) / (y == y).sum(axis=-1), measure, data
+            )
         if not has_classes and self.num_outputs > 1:
             raise InputError("Several real targets have no accuracy. Use risk.")
-        return self._average(
-            lambda f, y: label(f) == (y if has_classes else label(y)), measure, data
-        )
+
+        def sign(values: jax.Array) -> jax.Array:
+            return label(in_target_units(self, values))
+
+        return self._average(lambda f, y: sign(f) == (y if has_classes else sign(y)), measure, data)
 
     def functional_derivative(self, measure: Measure, params: Params) -> jax.Array:
         """The first variation of the risk at a measure, as a function of one neuron.
@@ -236,7 +247,7 @@ class Problem:
         """
         if measure.num_replicas is not None:
             raise InputError("The derivative needs one measure: use measure[r] or .pooled().")
-        predictions = jnp.asarray(self.predict(measure))
+        predictions = jnp.asarray(outputs_of(self, measure))
         slopes = risk_slopes(self.loss, predictions, self.labels, self.weights)
         return _potential(self.embedding, self.cloud(params).params, slopes)
 
@@ -318,23 +329,16 @@ class Problem:
         self, score: Callable[..., Any], measure: Measure, data: Dataset | None
     ) -> jax.Array:
         if data is None:
-            arrays = self.predict(measure), self.labels, self.weights
+            arrays = outputs_of(self, measure), self.labels, self.weights
             return eagerly(lambda f, y, weights: (weights * score(f, y)).sum(axis=-1), *arrays)
         data = labelled_part(data)
-        predictions, labels = self.predict(measure, data), self.labels_of(data)
+        predictions, labels = outputs_of(self, measure, data), coded_labels(self, data)
         return eagerly(lambda f, y: score(f, y).mean(axis=-1), predictions, labels)
-
-    def _matched(self, data: Dataset) -> Dataset:
-        """Other graphs with targets of the problem's kind. Raises if they are not like its own."""
-        if self.schema.from_classes and data.schema.has_numeric_classes:
-            data = with_numeric_targets(data)
-        self.schema.check_compatible(data.schema)
-        return data
 
     def _label_warnings(self) -> list[str]:
         """What is probably unintended about training on these labels."""
         data, schema, messages = self._data, self.schema, []
-        if data is None or (schema.classes is None and not schema.from_classes):
+        if data is None or schema.targets or (schema.classes is None and not schema.from_classes):
             return []
         if (
             schema.has_numeric_classes
@@ -383,6 +387,15 @@ def labelled_part(data: Dataset) -> Dataset:
     return data[data.is_labelled] if is_partial else data
 
 
+def matched_data(problem: Problem, data: Dataset) -> Dataset:
+    """Other graphs with the problem's scaling and kind of targets. Raises if they are unlike."""
+    if problem.schema.from_classes and data.schema.has_numeric_classes:
+        data = with_numeric_targets(data)
+    data = scaled_like(data, problem.schema)
+    problem.schema.check_compatible(data.schema)
+    return data
+
+
 def host_data(problem: Problem) -> Dataset | None:
     """``problem.data``, or None if the problem has passed through a JAX transformation."""
     return problem._data
@@ -400,7 +413,7 @@ def resample(problem: Problem, **changes: Any) -> Problem:
             kept.pop("counts", None)
         rebuilt = object.__new__(Problem)
         rebuilt._build(**kept, **changes)
-        return as_chosen(rebuilt, problem._num_structures)
+        return rebuilt
     checks: dict[str, Callable[[Any], Any]] = {
         "alpha": _checked_alpha,
         "prior": lambda prior: _checked_prior(prior, problem.model, problem.schema),
@@ -409,22 +422,32 @@ def resample(problem: Problem, **changes: Any) -> Problem:
     return problem._with(**{name: checks[name](value) for name, value in changes.items()})
 
 
-def as_chosen(problem: Problem, num_structures: int | None) -> Problem:
-    """The problem with a record, for the bounds, that its model was chosen on its own examples.
-
-    `Problem.replace` keeps the record, also with new data, which may share examples with the old.
-
-    Args:
-        problem: The problem.
-        num_structures: How many networks the search could have returned on any sample, apart from
-            their scales and their degree bins.
-    """
-    return problem._with(_num_structures=num_structures)
+def num_candidates(problem: Problem) -> int:
+    """Among how many networks the model was chosen on its training examples, or 0."""
+    return problem.model.num_candidates if isinstance(problem.model, Network) else 0
 
 
-def num_structures(problem: Problem) -> int | None:
-    """The record of `as_chosen`, or None."""
-    return problem._num_structures
+def outputs_of(problem: Problem, measure: Measure, data: Dataset | None = None) -> Any:
+    """`Problem.predict` as the loss takes it: in the standard units of a ``target_scaling``."""
+    if data is not None:
+        return in_standard_units(problem, problem.predict(measure, data))
+    problem.check_measure(measure)
+    return measure.predict(problem.embedding)
+
+
+def coded_labels(problem: Problem, data: Dataset) -> np.ndarray:
+    """`Problem.labels_of` as the loss takes them."""
+    return np.asarray(in_standard_units(problem, problem.labels_of(data)), np.float32)
+
+
+def in_standard_units(problem: Problem, values: Any) -> Any:
+    """Predictions or labels as the loss takes them."""
+    return to_standard_units(target_scaling_of(problem.model), values)
+
+
+def in_target_units(problem: Problem, outputs: Any) -> Any:
+    """The inverse of `in_standard_units`."""
+    return to_target_units(target_scaling_of(problem.model), outputs)
 
 
 def with_embedding(problem: Problem, embedding: Embedding) -> Problem:
@@ -460,6 +483,15 @@ def _check_outputs(found: int, schema: Schema) -> None:
             f"The neuron has {found} output{'s' * (found != 1)}, but this loss needs "
             f"{schema.num_outputs} for {schema.describe_targets()}. The softmax takes one for each "
             "class, and the logistic loss one for two classes."
+        )
+
+
+def _check_target_scaling(model: Model, schema: Schema) -> None:
+    size = len(target_scaling_of(model))
+    if size and not (schema.has_real_targets and size == schema.num_outputs):
+        raise InputError(
+            f"The model has a target_scaling for {size} real target{'s' * (size > 1)}, but the "
+            f"data has {schema.describe_targets()}."
         )
 
 

@@ -22,7 +22,8 @@ from jaxtyping import Array, Float
 from mfgnn.arguments import LARGEST, as_float, choose, count, positive
 from mfgnn.arrays import namespace
 from mfgnn.errors import InputError
-from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.base import Dataset, for_training
+from mfgnn.graphs.schema import Scaling
 from mfgnn.model.activations import (
     ACTIVATIONS,
     Activation,
@@ -31,6 +32,14 @@ from mfgnn.model.activations import (
     values_and_slopes,
 )
 from mfgnn.model.filters import FILTERS, Filter, checked_filter, filter_matrix, propagate
+from mfgnn.model.standardisation import (
+    checked_scaling,
+    fit_features,
+    fit_targets,
+    fit_weights,
+    scaled_features,
+    scaled_weights,
+)
 
 READOUTS = ("mean", "sum")
 MAX_HOPS, MAX_DEGREE_BINS = 64, 1024
@@ -52,7 +61,10 @@ class Network(abc.ABC):
     input_scale: float = 1.0
     output_scale: float = 1.0
     degree_bins: int = 0
-    feature_scaling: tuple[tuple[float, float], ...] = ()
+    feature_scaling: Scaling = ()
+    weight_scale: float = 1.0
+    target_scaling: Scaling = ()
+    num_candidates: int = dataclasses.field(default=0, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         assign = functools.partial(object.__setattr__, self)
@@ -73,19 +85,31 @@ class Network(abc.ABC):
         assign("degree_bins", count("degree_bins", self.degree_bins, least=0))
         if self.degree_bins > MAX_DEGREE_BINS:
             raise InputError(f"degree_bins can be at most {MAX_DEGREE_BINS:,}.")
-        assign("feature_scaling", _checked_scaling(self.feature_scaling))
+        for name in ("feature_scaling", "target_scaling"):
+            assign(name, checked_scaling(name, getattr(self, name)))
+        assign("weight_scale", positive("weight_scale", self.weight_scale))
+        assign("num_candidates", count("num_candidates", self.num_candidates, least=0))
 
-    def standardised(self, data: Dataset) -> Self:
-        """Fits ``feature_scaling`` to a training set.
+    def standardised(self, data: Dataset, *, targets: bool = False) -> Self:
+        """Fits ``feature_scaling`` and ``weight_scale`` to a training set, whose units then vanish.
 
-        Each real-valued column gets the mean 0 and the variance 1 over the nodes. Columns of zeros
-        and ones, constant columns and sparse features stay as they are.
+        The edge weights get the mean 1. Over the nodes, a real-valued column is changed as follows.
+
+        - One with two values becomes 0 and 1; or −1 and 0, if over 90% have the larger.
+        - If over half have one value, that becomes 0, and the others get the mean square 1. So
+          sparse features stay sparse.
+        - The first constant column becomes 1, and any other 0, whatever new graphs have there.
+        - Any other gets the mean 0 and the variance 1.
+
+        Values a hundred times as far from the median as nine in ten are do not count for that.
 
         Args:
             data: The training examples. Of a node task, all nodes of the graph count.
+            targets: Whether to fit ``target_scaling`` too, to the mean and the standard deviation
+                of each real target.
 
         Returns:
-            A copy of the network, which scales the features of any data in the same way.
+            A copy of the network, which scales any data in the same way.
 
         Examples:
             >>> data = mf.ContextualSBM(100, num_features=2).generate(jax.random.key(0))
@@ -93,13 +117,11 @@ class Network(abc.ABC):
             >>> model.node_embeddings(data.graphs).std(axis=0).round(6)
             array([1., 1.])
         """
-        features, scaling = data.graphs.nodes, []
-        for index in range(0 if scipy.sparse.issparse(features) else len(data.schema.attributes)):
-            column = features[:, index].astype(float)
-            is_kept = np.ptp(column) == 0 or np.all((column == 0) | (column == 1))
-            scaling.append((0.0, 1.0) if is_kept else (column.mean(), column.std()))
-        changes: Any = {"feature_scaling": () if set(scaling) <= {(0, 1)} else scaling}
-        return dataclasses.replace(self, **changes)
+        data = for_training(data)
+        model = dataclasses.replace(
+            self, feature_scaling=fit_features(data), weight_scale=fit_weights(data)
+        )
+        return dataclasses.replace(model, target_scaling=fit_targets(data)) if targets else model
 
     @abc.abstractmethod
     def dimension(self, num_features: int) -> int:
@@ -120,9 +142,8 @@ class Network(abc.ABC):
     def _blocks(self, features: Any, filtered: list[Any]) -> list[Any]:
         """The columns of z that come from the features, given Gᵏ·messages for each hop k."""
 
-    def _own_features(self, features: Any, receivers: Any) -> Any:
-        """F: the features after their scaling, and the degree bins."""
-        features = scaled_features(self.feature_scaling, features)
+    def _with_degree_bins(self, features: Any, receivers: Any) -> Any:
+        """F, from the features after their scaling."""
         if not self.degree_bins:
             return features
         numpy, size = namespace(features), features.shape[0]
@@ -203,7 +224,10 @@ class Network(abc.ABC):
         Returns:
             Φ(w, X) for each graph or node, with a last axis of outputs if there are several.
         """
-        features = self._own_features(jnp.asarray(graphs.nodes), graphs.receivers)
+        # The scaling comes first, while the features of a NumPy batch may still be float64.
+        features = jnp.asarray(scaled_features(self.feature_scaling, graphs.nodes))
+        features = self._with_degree_bins(features, graphs.receivers)
+        graphs = scaled_weights(self.weight_scale, graphs)
         multiply = functools.partial(propagate, filter_of(self), graphs)
         filtered = _powers(multiply, self._messages(features), self.hops)
         embedded = self._assemble(features, [filtered[hop] for hop in self.hops])
@@ -250,6 +274,12 @@ class GCN(Network):
             0, 1, … neighbours, whatever the weights, and the last also for any more.
         feature_scaling: A centre and a divisor for each of the first columns of F, which become
             (F − centre)/divisor. `standardised` fits them.
+        weight_scale: The divisor of the edge weights. `standardised` fits it.
+        target_scaling: A centre and a divisor for each real target. The neurons are trained on
+            (y − centre)/divisor, in whose units the risk, its bounds and a solver's error are.
+            Predictions are in the target's own units.
+        num_candidates: If the network was chosen on its training examples, among how many, apart
+            from scales and degree bins. `select_model` sets it, and the bounds allow for it.
 
     Examples:
         >>> model = mf.GCN(filter="rw", readout="sum")
@@ -296,6 +326,9 @@ class MPGNN(Network):
         output_scale: γ, as in `GCN`.
         degree_bins: One-hot columns for a node's degree, as in `GCN`.
         feature_scaling: As in `GCN`.
+        weight_scale: As in `GCN`.
+        target_scaling: As in `GCN`.
+        num_candidates: As in `GCN`.
 
     References:
         Aminian, He, Reinert, Szpruch and Cohen, "Generalization error of graph neural networks in
@@ -325,12 +358,14 @@ class NodeEmbeddings:
     """
 
     def __init__(self, model: Network, graphs: jraph.GraphsTuple) -> None:
-        self._model, self._filter = model, filter_matrix(filter_of(model), graphs)
+        self._model = model
+        self._filter = filter_matrix(filter_of(model), scaled_weights(model.weight_scale, graphs))
         self._is_sparse = scipy.sparse.issparse(graphs.nodes)
         features = (
             graphs.nodes.astype(float) if self._is_sparse else np.asarray(graphs.nodes, float)
         )
-        self._features = model._own_features(features, graphs.receivers)
+        features = scaled_features(model.feature_scaling, features)
+        self._features = model._with_degree_bins(features, graphs.receivers)
         before = [0, *(hop - 1 for hop in model.hops if hop and not self._is_sparse)]
         self._filtered = _powers(self._filter.__matmul__, model._messages(self._features), before)
 
@@ -375,19 +410,9 @@ def _powers(multiply: Callable[[Any], Any], values: Any, hops: Sequence[int]) ->
     return found
 
 
-def scaled_features(scaling: tuple[tuple[float, float], ...], features: Any) -> Any:
-    """The features under a network's ``feature_scaling``, in NumPy or JAX."""
-    if not scaling:
-        return features
-    if scipy.sparse.issparse(features):
-        raise InputError("feature_scaling would make sparse features dense. Leave it out.")
-    if (others := features.shape[1] - len(scaling)) < 0:
-        raise InputError(
-            f"feature_scaling has {len(scaling)} entries, but the nodes have {features.shape[1]} "
-            "feature columns."
-        )
-    centre, divisor = np.transpose(scaling + ((0, 1),) * others).astype(features.dtype)
-    return (features - centre) / divisor
+def target_scaling_of(model: object) -> Scaling:
+    """That of a network. A neuron of one's own has none."""
+    return model.target_scaling if isinstance(model, Network) else ()
 
 
 def filter_of(model: Network) -> Filter:
@@ -468,19 +493,6 @@ def with_output_weights(model: Network, hidden: Any, weights: Any) -> tuple[Any,
 
 def _bounded(raw: Any, bound: float | None, numpy: Any) -> Any:
     return raw if bound is None else bound * numpy.tanh(raw / bound)
-
-
-def _checked_scaling(scaling: Any) -> tuple[tuple[float, float], ...]:
-    try:
-        pairs = tuple((float(centre), float(divisor)) for centre, divisor in scaling)
-    except (TypeError, ValueError):
-        pairs = ((math.nan, math.nan),)
-    if not all(abs(centre) <= LARGEST and 0 < divisor <= LARGEST for centre, divisor in pairs):
-        raise InputError(
-            "feature_scaling must list a finite centre and a positive divisor for each column, "
-            f"not {scaling!r:.80}."
-        )
-    return pairs
 
 
 def _checked_hops(hops: Any) -> tuple[int, ...]:

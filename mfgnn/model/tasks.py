@@ -15,8 +15,8 @@ from mfgnn.arrays import is_traced, is_tracing, next_power_of_two
 from mfgnn.compilation import Program
 from mfgnn.errors import InputError, warn
 from mfgnn.graphs.base import Dataset, with_numeric_targets
-from mfgnn.graphs.schema import Schema, format_values
-from mfgnn.model.losses import SCALAR_LOSSES, FunctionLoss, Logistic, Loss, MarginLoss
+from mfgnn.graphs.schema import UNKNOWN_LOSS, Schema, format_values
+from mfgnn.model.losses import SCALAR_LOSSES, FunctionLoss, Logistic, Loss, MarginLoss, Squared
 from mfgnn.model.user_code import is_user_defined
 from mfgnn.model.vector_losses import (
     VECTOR_LOSSES,
@@ -38,7 +38,7 @@ class Task(NamedTuple):
     data: Dataset
     """With the labels that the loss takes."""
     schema: Schema
-    """That of the data, with the model's number of outputs."""
+    """That of the data, with the model's number of outputs and the name of its loss."""
 
 
 def as_loss(loss: Loss | str | Callable[[Any, Any], jax.Array]) -> Loss:
@@ -72,10 +72,12 @@ def task_of(loss: Loss, data: Dataset) -> Task:
     """Raises an `InputError` if the loss cannot train on these labels.
 
     The indices 0 … k − 1 of classes are never used as quantities. A loss of one output trains on
-    ±1 for two classes, and on the classes themselves if they are other numbers.
+    classes that are numbers as on real targets, unless there are two and it may need them as ±1.
     """
     loss = for_schema(loss, data.schema)
     is_vector = isinstance(loss, VectorLoss)
+    if _has_two_numbers(data.schema) and is_residual_loss(loss):
+        data = with_numeric_targets(data)
     if data.classes and len(data.classes) != 2 and not (is_vector or isinstance(loss, MarginLoss)):
         if not data.schema.has_numeric_classes:
             raise InputError(
@@ -86,10 +88,34 @@ def task_of(loss: Loss, data: Dataset) -> Task:
             )
         data = with_numeric_targets(data)
     loss.check(data)
-    schema = data.schema
+    schema = dataclasses.replace(data.schema, loss=loss_name(loss) or UNKNOWN_LOSS)
     if is_vector and schema.num_outputs == 1:
         schema = dataclasses.replace(schema, output_per_class=True)
     return Task(loss, data, schema)
+
+
+def default_loss(schema: Schema) -> str:
+    """`for_schema` turns the logistic loss into the softmax for more than two classes."""
+    return "squared" if schema.has_real_targets else "logistic"
+
+
+def is_residual_loss(loss: Loss) -> bool:
+    """Whether the loss is a function of f − y alone, as the squared, Huber and pinball losses."""
+    loss = loss.loss if isinstance(loss, SumOverTargets) else loss
+    if isinstance(loss, Squared | MarginLoss | VectorLoss):
+        return isinstance(loss, Squared)
+    labels, residuals = np.meshgrid([-1, 1, 2], np.arange(-4, 5) * 0.75)
+    with jax.ensure_compile_time_eval():
+        values = np.asarray(loss(jnp.ravel(labels + residuals), jnp.ravel(labels * 1.0)))
+    values = values.reshape(labels.shape)
+    return bool(np.allclose(values, values[:, :1], atol=1e-6))
+
+
+def _has_two_numbers(schema: Schema) -> bool:
+    """Whether the labels are two numbers other than ±1, which nobody has declared as classes."""
+    classes = schema.classes or schema.binary_targets
+    is_open = schema.has_numeric_classes and schema.other_classes == "refused"
+    return is_open and len(classes) == 2 and classes != (-1, 1)
 
 
 def evaluate_loss(loss: Loss, predictions: Any, labels: Any, method: str = "__call__") -> Any:

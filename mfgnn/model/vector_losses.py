@@ -180,6 +180,12 @@ class SumOverTargets(VectorLoss):
     def slope(self, predictions: Any, labels: Any) -> jax.Array:
         return self._where_known(self.loss.slope, predictions, labels)
 
+    def predicted_label(self, predictions: Any) -> Any:
+        return self.loss.predicted_label(predictions)
+
+    def probabilities(self, predictions: np.ndarray) -> np.ndarray:
+        return self.loss.probabilities(predictions)[..., 1]
+
     def check(self, data: Dataset) -> None:
         self.loss.check(data)
 

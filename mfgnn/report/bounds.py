@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from mfgnn.estimate import Estimate
-from mfgnn.generalization.assumptions import AnyBound, assess
+from mfgnn.generalization.assumptions import assess
 from mfgnn.generalization.bounds import (
     Bound,
     LeaveOneOutBound,
@@ -43,7 +43,6 @@ _DESCRIPTIONS = {
 _MAX_WORK, _MAX_POINTS, _OVERHEAD = 2**37, 2**15, 512
 _MIN_EXAMINED, _MAX_BUDGET = 32, 1024
 _TOO_EXPENSIVE = "It was left out, as it would take long here. Call mf.bounds.leave_one_out."
-_NOT_RANDOM = "The split of the files need not be a random sample; --train-fraction draws one."
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -65,19 +64,16 @@ class LearningBounds:
         measure: Measure,
         test: Dataset | None,
         *,
-        is_random: bool,
         delta: float,
         key: jax.Array,
         progress: bool,
     ) -> "LearningBounds":
-        """Neither is proved unless the training set ``is_random``."""
+        """Computes both, and tests the certified network if there is a test set."""
         sample_key, layer_key = jax.random.split(key)
         first = _leave_one_out_within_limit(problem, measure, sample_key, progress)
         second, error = pac_bayes(problem, key=layer_key, delta=delta), math.nan
         if second.network is not None and test is not None:
             error = second.network.error(test)
-        if not is_random:
-            first, second = _unproved(first), _unproved(second)
         return cls(first, second, error)
 
     def summary(self, train: Scores) -> dict[str, Any]:
@@ -140,19 +136,13 @@ def _leave_one_out_within_limit(
     )
 
 
-def _unproved(bound: AnyBound) -> AnyBound:
-    if bound.status == "not applicable":
-        return bound
-    return assess(bound, unsupported=[bound.reason, _NOT_RANDOM])
-
-
 def bound_summary(bound: Bound, train: Scores, *others: str) -> dict[str, Any]:
     """A bound's entry in ``summary.json``, with any other attributes."""
     names = "value", "stderr", "quantity", "side", "holds", "status", "reason", "failed"
     entries = {
         name: getattr(bound, name) for name in (*names, "from_sample", "population", *others)
     }
-    baseline = train.zero_risk if bound.quantity == "gap" else 1 - train.majority
+    baseline = train.baseline_risk if bound.quantity == "gap" else 1 - train.majority
     return entries | {"vacuous": is_vacuous(bound, baseline)}
 
 
@@ -170,8 +160,8 @@ def sampling_notes(split: Split) -> list[str]:
 def is_vacuous(bound: Bound, baseline: float) -> bool:
     """Whether a bound is too loose to show that any model has learned.
 
-    An upper bound is vacuous if it is at least ``baseline``. For the gap that is the risk of always
-    predicting 0: even at zero training risk, the bound allows a population risk as bad as that. For
+    An upper bound is vacuous if it is at least ``baseline``. For the gap that is the baseline risk
+    of `Scores`: even at zero training risk, the bound allows a population risk as bad as that. For
     the 0-1 error it is the error of the majority class. A lower bound is vacuous if it is −∞.
     """
     if bound.side == "lower":
@@ -196,7 +186,7 @@ def gap_table(
     ]
     for bound in bounds:
         value = Estimate(bound.value, bound.stderr) if bound.stderr else bound.value
-        verdict = _kind_and_verdict(bound, train.zero_risk)
+        verdict = _kind_and_verdict(bound, train.baseline_risk)
         rows.append([bound.name, value, n * bound.value, *verdict])
 
     names = dict.fromkeys(row[0].split(",")[0] for row in rows)
@@ -206,10 +196,10 @@ def gap_table(
         if name in _DESCRIPTIONS
     ]
     lines.append(
-        f"vacuous: an upper bound of at least {train.zero_risk:.4g}, the risk of predicting 0. It "
-        "cannot show that any model beats that prediction."
+        f"vacuous: an upper bound of at least {train.baseline_risk:.4g}, the risk of "
+        f"{train.baseline}. It cannot show that any model beats that prediction."
     )
-    if (margin := train.zero_risk - train.risk) > 0:
+    if (margin := train.baseline_risk - train.risk) > 0:
         lines[-1] += f" To show that this model does, a bound must be below {margin:.3g}."
     lines += notes
     lines += [

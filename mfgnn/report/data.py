@@ -18,7 +18,7 @@ _MAX_EDGES = 2_000_000
 def data_table(data: Dataset, model: Network) -> Table:
     """Counts, degrees, features, targets and splits, and this network's node types by filter."""
     facts = data.describe()
-    rows = [*_graph_rows(facts), *_feature_rows(facts), *_target_rows(facts)]
+    rows = [*_graph_rows(facts), *_feature_rows(facts), *_target_rows(data, facts)]
     notes = ["Degree ratio: (largest degree + 1)/(smallest degree + 1) within one graph."]
     if data.num_nodes * data.num_features > _MAX_FEATURE_CELLS or data.num_edges > _MAX_EDGES:
         notes.append("Node types are not counted for a data set of this size.")
@@ -60,11 +60,13 @@ def _feature_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     return rows
 
 
-def _target_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+def _target_rows(data: Dataset, facts: dict[str, Any]) -> list[tuple[str, str]]:
     rows, examples = [], f"{facts['example']}s"
     if facts["classes"] is not None:
         counts = dict(zip(facts["classes"], facts["class_counts"], strict=True))
         rows.append((f"classes ({examples})", _format_counts(counts)))
+    elif data.schema.binary_targets:
+        rows.append(("classes of each target", format_values(data.schema.binary_targets)))
     elif facts["targets"] is not None:
         rows.append(("targets", _format_range(facts["targets"])))
     if names := facts["target_names"]:

@@ -24,6 +24,7 @@ from mfgnn.report.bounds import LearningBounds, bound_summary, gap_table, is_vac
 from mfgnn.report.scores import (
     Scores,
     accuracy_notes,
+    feature_notes,
     problem_title,
     score,
     score_rows,
@@ -61,7 +62,9 @@ def measure_gap(
     position = np.cumsum(split.data.is_labelled) - 1
     train, test = position[split.labelled("train")], position[split.labelled("test")]
     # As counts over all examples, the split has the constants and the shapes of the fresh samples.
-    problem, n = population.replace(counts=np.bincount(train, minlength=len(data))), len(train)
+    drawn = dataclasses.replace(data, sampling=split.train.sampling)
+    counts, n = np.bincount(train, minlength=len(data)), len(train)
+    problem = population.replace(data=drawn, counts=counts)
     count("The number of replicates", num_replicates, least=2)
     checked_folds(num_folds, n)
     functional_derivative = bounds.functional_derivative(population, n=n, form=form)
@@ -70,9 +73,10 @@ def measure_gap(
     learner_name = type(learner).__name__
     learner = Tuned(tuned(learner, problem, tune_key))
     measure, converged = fit_once(learner, problem, fit_key)
-    predictions, labels = np.asarray(problem.predict(measure)), data.labels
+    predictions, labels = np.asarray(problem.predict(measure)), problem.labels_of(data)
     train_scores = score(problem, predictions[train], labels[train])
-    test_scores = score(problem, predictions[test], labels[test], train_labels=labels[train])
+    seen = {"train_labels": labels[train], "is_repeated": split.is_repeated("test")}
+    test_scores = score(problem, predictions[test], labels[test], **seen)
     failed: dict[str, Any] = {"unconverged": int(not converged)}
     one_sample = {
         "held-out": dataclasses.replace(gap.holdout(problem, measure, data[test]), **failed),
@@ -83,9 +87,7 @@ def measure_gap(
     }
     rademacher_kl = bounds.rademacher_kl(problem, measure, delta=delta, form=form)
     options: Any = {"delta": delta, "key": bound_key, "progress": progress}
-    learning = LearningBounds.of(
-        problem, measure, data[test], is_random=split.source != "files", **options
-    )
+    learning = LearningBounds.of(problem, measure, data[test], **options)
 
     fresh = gap.compare(
         population,
@@ -165,7 +167,7 @@ class GapReport:
     def tables(self) -> list[Table]:
         """Risk and accuracy on the one split, the bounds on its 0-1 error, and the gap."""
         rows = score_rows(self.train, self.test)
-        notes = [*accuracy_notes(self.train), self.split.note()]
+        notes = [*accuracy_notes(self.train), self.split.note(), *feature_notes(self.problem)]
         return [
             Table(self._title(), ("one sample", "train", "test"), rows, notes),
             *self.learning.error_tables(self.train, self.test),
@@ -260,7 +262,7 @@ class GapReport:
         _label_rows(ax, "Estimates, with 95% confidence intervals", names)
 
     def _draw_bounds(self, ax: Axes) -> None:
-        threshold, names = self.train.zero_risk, []
+        threshold, names = self.train.baseline_risk, []
         for row, bound in enumerate(self.bounds):
             vacuous = is_vacuous(bound, threshold)
             remarks = [bound.status] * (bound.status != "proved") + ["vacuous"] * vacuous
@@ -283,7 +285,7 @@ class GapReport:
         ax.update_datalim([(3 * threshold, 0)])
         ax.autoscale_view()
         left, right = ax.get_xlim()
-        label = f"vacuous: at least the risk of predicting 0 ({threshold:.3g})"
+        label = f"vacuous: at least the risk of {self.train.baseline} ({threshold:.3g})"
         ax.axvspan(threshold, right, color=GREY, alpha=0.15, linewidth=0, label=label)
         ax.set_xlim(left, right)
         # The first sentence names the population, and the table gives the caveats.

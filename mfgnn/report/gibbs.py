@@ -113,7 +113,7 @@ def measure_convergence(
     # The replicas have equal widths, so the mean of their predictions is that of the pooled cloud.
     predictions = np.asarray(problem.predict(run.measure))
     pooled = predictions.mean(axis=0) if num_replicas else predictions
-    labels = problem.data.labels
+    labels = problem.labels_of(problem.data)
     return GibbsReport(
         problem=problem,
         exact=exact,

@@ -135,9 +135,9 @@ def draw_margins(
         )
     ax.axvline(0, ymax=0.87, color=GREY, linewidth=0.8)
     label = "margin y·f (positive if correct)"
-    if problem.schema.classes is None:
+    if problem.schema.has_real_targets:
         label = "residual f − y" + ", all targets" * (problem.num_outputs > 1)
-    elif problem.num_outputs > 1:
+    elif problem.schema.classes and problem.num_outputs > 1:
         label = "margin over the best other class\n(positive if correct)"
     ax.set(xlabel=label, ylabel="density")
     # The margin keeps the legend clear of the tallest bar, and of the line.
@@ -253,9 +253,9 @@ def plot_distance(
 
 def _margins(problem: Problem, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The margin or the residual for each known label, and for each replica if there are any."""
-    if (classes := problem.schema.classes) is None:
+    if problem.schema.has_real_targets:
         values = predictions - labels
-    elif problem.num_outputs > 1:
+    elif (classes := problem.schema.classes) and problem.num_outputs > 1:
         is_true = labels[:, None] == class_labels(classes)
         best_other = np.where(is_true, -np.inf, predictions).max(axis=-1)
         values = (is_true * predictions).sum(axis=-1) - best_other

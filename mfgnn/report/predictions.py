@@ -1,24 +1,29 @@
 """The columns of the table that ``mfgnn fit`` saves and ``mfgnn predict`` prints."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.base import Dataset, scaled_like
+from mfgnn.graphs.digests import combine, example_digests, occur_in
 from mfgnn.graphs.schema import Schema
-from mfgnn.graphs.targets import class_names, is_missing, known_labels
+from mfgnn.graphs.splits import PARTS
+from mfgnn.graphs.targets import is_missing, known_labels
+from mfgnn.measure.base import predicted_classes
 from mfgnn.model.losses import Logistic, Loss
-from mfgnn.model.tasks import for_schema
+from mfgnn.model.tasks import LOSSES, for_schema
+from mfgnn.report.splits import Split
 
 # Names may repeat, since some come from the user's files. A masked entry is an empty cell.
 Columns = list[tuple[str, Any]]
 
 
 def id_columns(data: Dataset, *, with_ids: bool = False) -> Columns:
-    """The position of each graph from 1, and the ids. ``with_ids`` keeps their column if empty."""
+    """Each graph's place in its file from 1, and the ids, whose column ``with_ids`` enforces."""
     columns: Columns = []
     if data.example_name == "graph":
-        columns.append(("graph", np.arange(1, len(data) + 1)))
+        columns.append(("graph", _positions(data) + 1))
     if data.ids is not None or with_ids:
         columns.append(("id", np.full(len(data), None) if data.ids is None else data.ids))
     return columns
@@ -27,41 +32,70 @@ def id_columns(data: Dataset, *, with_ids: bool = False) -> Columns:
 def label_columns(data: Dataset, schema: Schema) -> Columns:
     """The labels as they were given."""
     raw = data.raw_labels
-    if schema.targets:
-        raw = np.broadcast_to(raw.reshape(len(data), -1), (len(data), len(schema.targets)))
-        pairs = zip(schema.targets, raw.T, strict=True)
-        return [(f"label of {name}", np.ma.masked_invalid(column)) for name, column in pairs]
     # Missing labels have turned integer classes into floats.
     missing, known = is_missing(raw), known_labels(raw)
-    labels = np.zeros(len(raw), known.dtype)
+    labels = np.ma.array(np.zeros(raw.shape, known.dtype), mask=True)
     labels[~missing] = known
-    return [("label", np.ma.array(labels, mask=missing))]
+    if not schema.targets:
+        return [("label", labels)]
+    return [(f"label of {name}", each) for name, each in zip(schema.targets, labels.T, strict=True)]
 
 
-def prediction_columns(outputs: np.ndarray, schema: Schema, loss: Loss | None) -> Columns:
+def prediction_columns(outputs: np.ndarray, schema: Schema) -> Columns:
     """The predicted class with its scores and probabilities, or the predicted targets.
 
     Args:
         outputs: The model's f for each example.
-        schema: That of the model.
-        loss: The loss of training. Probabilities are left out if it is unknown or defines none.
+        schema: That of the model. Probabilities are left out if its loss is unknown or has none.
     """
 
     def one_for_each(prefix: str, names: Any, values: np.ndarray) -> Columns:
         return [(f"{prefix} of {name}", each) for name, each in zip(names, values.T, strict=True)]
 
-    if (classes := schema.classes) is None:
-        if schema.targets:
-            return one_for_each("prediction", schema.targets, outputs)
-        return [("prediction", outputs)]
-    rule = for_schema(loss or Logistic(), schema)
-    columns: Columns = [
-        ("prediction", class_names(classes, np.asarray(rule.predicted_label(outputs))))
-    ]
+    loss, predicted = LOSSES.get(schema.loss or ""), outputs
+    if not schema.has_real_targets:
+        predicted = predicted_classes(outputs, schema, loss or Logistic())
+    columns: Columns = [("prediction", predicted)]
+    if schema.targets:
+        columns = one_for_each("prediction", schema.targets, predicted)
+    if schema.has_real_targets:
+        return columns
     if outputs.ndim == 1:
         columns.append(("score", outputs))
-    if loss is not None and type(rule).probabilities is not Loss.probabilities:
-        columns += one_for_each("probability", classes, rule.probabilities(outputs))
+    names = schema.classes or schema.targets
+    if loss is not None and type(loss).probabilities is not Loss.probabilities:
+        columns += one_for_each(
+            "probability", names, for_schema(loss, schema).probabilities(outputs)
+        )
     elif outputs.ndim > 1:
-        columns += one_for_each("score", classes, outputs)
+        columns += one_for_each("score", names, outputs)
     return columns
+
+
+def split_record(split: Split, schema: Schema) -> dict[str, np.ndarray]:
+    """For the file of a model with this schema: the digests and the positions of each part."""
+    data, test = scaled_like(split.data, schema), split.test_data
+    digests = split.digests if data is split.data else example_digests(data)
+    rows = np.stack([digests, _positions(data)])
+    parts = {name: rows[:, indices] for name, indices in split.parts.items()}
+    if test is not None:
+        parts["test"] = np.stack([example_digests(scaled_like(test, schema)), _positions(test)])
+    return {f"split/{name}": part for name, part in parts.items()}
+
+
+def set_columns(data: Dataset, arrays: Mapping[str, np.ndarray]) -> Columns:
+    """The part that each example had in a `split_record`, unless none had any."""
+    if "split/train" not in arrays:
+        return []
+    digests = example_digests(data)
+    # A graph that was trained on is recognised anywhere, and one that was held out in its place.
+    names = np.where(occur_in(digests, arrays["split/train"][0]), "train", "")
+    placed = combine(digests, _positions(data))
+    for name in reversed(PARTS):
+        if (part := arrays.get(f"split/{name}")) is not None:
+            names[occur_in(placed, combine(*part))] = name
+    return [("set", names)] if any(names) else []
+
+
+def _positions(data: Dataset) -> np.ndarray:
+    return np.asarray(range(len(data)) if data.positions is None else data.positions, np.uint64)

@@ -19,6 +19,7 @@ from mfgnn.report.scores import (
     accuracy_notes,
     confusion_tables,
     convergence_note,
+    feature_notes,
     mean_loss,
     problem_title,
     run_title,
@@ -36,11 +37,12 @@ if TYPE_CHECKING:
 def evaluate_run(problem: Problem, run: Run, split: Split) -> "RunReport":
     """Scores the run's time average, pooled over its replicas, and estimates its gap."""
     pooled, valid, test = run.averaged.pooled(), split.labelled("valid"), split.test
-    train_labels, test_labels = problem.data.labels, problem.labels_of(test)
+    train_labels, test_labels = problem.labels_of(problem.data), problem.labels_of(test)
 
-    def held_out_scores(data: Dataset) -> Scores:
+    def held_out_scores(data: Dataset, part: str) -> Scores:
         predictions, labels = problem.predict(pooled, data), problem.labels_of(data)
-        return score(problem, predictions, labels, train_labels=train_labels)
+        repeated = split.is_repeated(part)
+        return score(problem, predictions, labels, train_labels=train_labels, is_repeated=repeated)
 
     def replica_risks(data: Dataset | None, labels: np.ndarray) -> list[float] | None:
         if run.averaged.num_replicas is None:
@@ -53,13 +55,13 @@ def evaluate_run(problem: Problem, run: Run, split: Split) -> "RunReport":
         run=run,
         split=split,
         train=score(problem, problem.predict(pooled), train_labels),
-        valid=held_out_scores(split.data[valid]) if valid.size else None,
-        test=held_out_scores(test),
+        valid=held_out_scores(split.data[valid], "valid") if valid.size else None,
+        test=held_out_scores(test, "test"),
         train_replica_risks=replica_risks(None, train_labels),
         test_replica_risks=replica_risks(test, test_labels),
         held_out=gap.holdout(problem, pooled, test),
         pooled=pooled,
-        bound=bounds.functional_derivative(problem, n=len(train_labels)),
+        bound=bounds.functional_derivative(problem),
     )
 
 
@@ -113,7 +115,7 @@ class RunReport:
             "bound": self.bound.value,
             "bound_name": self.bound.name,
             "bound_status": self.bound.status,
-            "bound_vacuous": is_vacuous(self.bound, self.train.zero_risk),
+            "bound_vacuous": is_vacuous(self.bound, self.train.baseline_risk),
             "bound_population": self.bound.population,
             "bound_from_sample": self.bound.from_sample,
             **{name: getattr(self.run, name) for name in (*outcome, *diagnostics)},
@@ -130,6 +132,7 @@ class RunReport:
             rows.append(("risk of one replica", *(ranges.get(name, "") for name in parts)))
         notes = [
             self.split.note(),
+            *feature_notes(self.problem),
             convergence_note(self.run),
             f"Force evaluation: {self.run.kernel}.",
             *accuracy_notes(self.train),

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from mfgnn.dynamics.run import Run
 from mfgnn.graphs.schema import Schema
 from mfgnn.graphs.targets import class_labels, class_names
 from mfgnn.measure.cloud import ParticleCloud
-from mfgnn.measure.problem import Problem
+from mfgnn.measure.problem import Problem, in_standard_units
+from mfgnn.model.networks import target_scaling_of
 from mfgnn.model.tasks import evaluate_loss
 from mfgnn.report import metrics
 from mfgnn.report.tables import Table
@@ -25,7 +27,7 @@ _ARGUMENT = re.compile(
 )
 # The confusion matrix is computed up to the first number of classes, and printed up to the second.
 _MAX_CONFUSION_CLASSES, MAX_LISTED_CLASSES = 256, 30
-_MAX_LISTED_TARGETS = 12
+_MAX_LISTED_TARGETS, _MAX_LISTED_FEATURES = 12, 12
 _MAX_HEADER_WIDTH = 60
 
 
@@ -37,16 +39,21 @@ class Scores:
         schema: The classes or the targets.
         example_name: ``"graph"`` or ``"node"``.
         predictions: f on each example.
-        labels: The label of each example, as the loss takes it.
+        labels: The label of each example, as `Problem.labels_of` gives it.
         risk: The mean loss.
         zero_risk: The mean loss of always predicting 0.
+        baseline_risk: The same, or for real targets that of predicting the training mean.
         accuracy: The fraction of correct predictions.
         majority: The accuracy of always predicting the largest class of the training set.
         only_class: The name of the class that is predicted for every example, if there is one.
-        auc: The area under the ROC curve, for two classes that both occur.
+        auc: The area under the ROC curve, for two classes that both occur; of several such
+            tasks, the mean.
+        auc_by_target: That of each task, if there are several.
         confusion: The counts by true class (rows) and predicted class (columns).
         rmse: The root mean square error over all known real targets.
         rmse_by_target: That of each target, if there are several.
+        num_repeated: How many of the examples are in the training set too.
+        unseen: If some are, the scores of the others.
     """
 
     schema: Schema
@@ -55,6 +62,7 @@ class Scores:
     labels: np.ndarray
     risk: float
     zero_risk: float
+    baseline_risk: float
     accuracy: float = math.nan
     majority: float = math.nan
     only_class: str | None = None
@@ -62,6 +70,14 @@ class Scores:
     confusion: np.ndarray | None = None
     rmse: float = math.nan
     rmse_by_target: list[float] | None = None
+    auc_by_target: list[float] | None = None
+    num_repeated: int = 0
+    unseen: "Scores | None" = None
+
+    @property
+    def baseline(self) -> str:
+        """What `baseline_risk` is the risk of."""
+        return "predicting the training mean" if self.schema.has_real_targets else "predicting 0"
 
     def accuracy_summary(self) -> dict[str, Any]:
         """The entries of ``summary.json`` about accuracy. They are null for regression."""
@@ -79,13 +95,17 @@ def score(
     labels: np.ndarray,
     *,
     train_labels: np.ndarray | None = None,
+    is_repeated: np.ndarray | None = None,
 ) -> Scores:
-    """Scores the predictions that have a label.
+    """Scores the predictions that have a label. Both are in the units of `Problem.predict`.
 
-    For a test set, ``train_labels`` decide which class is the majority.
+    For a test set, ``train_labels`` give the majority class or the mean, and ``is_repeated`` marks
+    the examples that are in the training set too.
     """
     schema, known = problem.schema, ~np.isnan(labels).reshape(len(labels), -1).all(axis=1)
     predictions, labels = np.asarray(predictions)[known], labels[known]
+    trained = np.ma.masked_invalid(labels if train_labels is None else train_labels)
+    mean = np.ma.filled(trained.mean(axis=0, dtype=float), 0) if schema.has_real_targets else 0
     scores = Scores(
         schema=schema,
         example_name=problem.data.example_name,
@@ -93,18 +113,28 @@ def score(
         labels=labels,
         risk=mean_loss(problem, predictions, labels),
         zero_risk=mean_loss(problem, np.zeros_like(predictions), labels),
+        baseline_risk=mean_loss(problem, np.full(predictions.shape, mean, float), labels),
     )
-    if (classes := schema.classes) is None:
+    found: dict[str, Any] = {}
+    if is_repeated is not None and not (new := ~is_repeated[known]).all():
+        found["num_repeated"] = int(np.sum(~new))
+        if new.any():
+            found["unseen"] = score(
+                problem, predictions[new], labels[new], train_labels=train_labels
+            )
+    if schema.has_real_targets:
         by_target = list(map(metrics.rmse, predictions.T, labels.T)) if schema.targets else None
         rmse = metrics.rmse(predictions, labels)
-        return dataclasses.replace(scores, rmse=rmse, rmse_by_target=by_target)
-    predicted = np.asarray(problem.loss.predicted_label(predictions))
-    trained = labels if train_labels is None else train_labels[~np.isnan(train_labels)]
-    values, counts = np.unique(trained, return_counts=True)
-    found: dict[str, Any] = {
-        "accuracy": float(np.mean(predicted == labels)),
-        "majority": float(np.mean(labels == values[counts.argmax()])),
-    }
+        return dataclasses.replace(scores, rmse=rmse, rmse_by_target=by_target, **found)
+    predicted, is_known = np.asarray(problem.loss.predicted_label(predictions)), ~np.isnan(labels)
+    found["accuracy"] = float(np.mean(predicted == labels, where=is_known))
+    majority = [_commonest(each.compressed()) for each in trained.reshape(len(trained), -1).T]
+    found["majority"] = float(np.mean(labels == majority, where=is_known))
+    if (classes := schema.classes) is None:
+        tasks = zip(predictions.T, labels.T, is_known.T, strict=True)
+        areas = [metrics.roc_auc(values[rows], signs[rows] > 0) for values, signs, rows in tasks]
+        defined = [area for area in areas if not math.isnan(area)] or [math.nan]
+        return dataclasses.replace(scores, auc=fmean(defined), auc_by_target=areas, **found)
     if np.all(predicted == predicted[0]):
         found["only_class"] = str(class_names(classes, predicted[:1])[0])
     if len(classes) == 2:
@@ -114,28 +144,44 @@ def score(
     return dataclasses.replace(scores, **found)
 
 
+def _commonest(labels: np.ndarray) -> float:
+    values, counts = np.unique(labels, return_counts=True)
+    return values[counts.argmax()] if values.size else math.nan
+
+
 def decision_values(predictions: np.ndarray) -> np.ndarray:
     """How much each prediction favours the second of two classes, from one output or two."""
     return predictions if predictions.ndim == 1 else predictions[:, 1] - predictions[:, 0]
 
 
+def losses(problem: Problem, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The loss of each example, from values in the units of `Problem.predict`."""
+    return evaluate_loss(
+        problem.loss, *(in_standard_units(problem, x) for x in (predictions, labels))
+    )
+
+
 def mean_loss(problem: Problem, predictions: np.ndarray, labels: np.ndarray) -> float:
     """The risk of these predictions."""
-    return float(evaluate_loss(problem.loss, predictions, labels).mean(dtype=np.float64))
+    return float(losses(problem, predictions, labels).mean(dtype=np.float64))
 
 
 def split_summary(train: Scores, **others: Scores | None) -> dict[str, Any]:
     """The entries of ``summary.json`` about each part. Those of a part that is None are null."""
-    fields = "risk", "accuracy", "majority", "auc", "rmse", "rmse_by_target", "confusion"
+    headline = "risk", "accuracy", "auc", "rmse"
+    fields = *headline, "baseline_risk", "majority", "auc_by_target", "rmse_by_target", "confusion"
     entries = {
         f"{name}_{field}": getattr(scores, field, None)
         for field in fields
         for name, scores in ({"train": train} | others).items()
     }
+    test = others.get("test")
     return entries | {
         "train_zero_risk": train.zero_risk,
+        "test_repeated": test and test.num_repeated,
+        **{f"test_unseen_{x}": getattr(test and test.unseen, x, None) for x in headline},
         "predicts_one_class": train.accuracy_summary()["predicts_one_class"],
-        "classes": train.schema.classes,
+        "classes": train.schema.classes or train.schema.binary_targets or None,
         "targets": train.schema.targets or None,
     }
 
@@ -146,26 +192,45 @@ def score_rows(*columns: Scores) -> list[tuple[str, ...]]:
     def row(name: str, values: Any, form: str) -> tuple[str, ...]:
         return name, *("" if math.isnan(value) else format(value, form) for value in values)
 
-    schema = columns[0].schema
-    rows = [
-        row(f"{columns[0].example_name}s", (len(each.labels) for each in columns), ","),
-        ("risk (mean loss)", *(f"{each.risk:.4f}" for each in columns)),
-        row("risk of predicting 0", (each.zero_risk for each in columns), ".4f"),
-    ]
-    if schema.classes is None:
-        rows.append(row("rms error", (each.rmse for each in columns), ".4g"))
-        if len(schema.targets) <= _MAX_LISTED_TARGETS:
-            errors = zip(*(each.rmse_by_target or () for each in columns), strict=True)
-            for name, values in zip(schema.targets, errors, strict=True):
-                rows.append(row(f"rms error of {name}", values, ".4g"))
-        return rows
+    schema, examples = columns[0].schema, f"{columns[0].example_name}s"
+    # The name, the field and the format of each.
+    risk = "risk (mean loss)", "risk", ".4f"
+    measured = [risk, (f"risk of {columns[0].baseline}", "baseline_risk", ".4f")]
+    if schema.has_real_targets:
+        measured.append(("rms error", "rmse", ".4g"))
+    else:
+        measured += [
+            ("accuracy", "accuracy", ".1%"),
+            ("accuracy of majority class", "majority", ".1%"),
+        ]
+    if len(schema.classes or schema.binary_targets) == 2:
+        measured.append(("ROC AUC", "auc", ".3f"))
+    rows = [row(examples, (len(each.labels) for each in columns), ",")]
     rows += [
-        row("accuracy", (each.accuracy for each in columns), ".1%"),
-        row("accuracy of majority class", (each.majority for each in columns), ".1%"),
+        row(name, (getattr(x, field) for x in columns), form) for name, field, form in measured
     ]
-    if len(schema.classes) == 2:
-        rows.append(row("ROC AUC", (each.auc for each in columns), ".3f"))
+    if 0 < len(schema.targets) <= _MAX_LISTED_TARGETS:
+        name, field, form = measured[-1]
+        by_target = zip(*(getattr(each, f"{field}_by_target") for each in columns), strict=True)
+        for target, values in zip(schema.targets, by_target, strict=True):
+            rows.append(row(f"{name} of {target}", values, form))
+    if any(each.num_repeated for each in columns):
+        repeated = (each.num_repeated or math.nan for each in columns)
+        rows.append(row(f"{examples} that are in the training set too", repeated, ","))
+        rows += [
+            row(f"{name} without them", (getattr(x.unseen, field, math.nan) for x in columns), form)
+            for name, field, form in measured
+            if field not in ("baseline_risk", "majority")
+        ]
     return rows
+
+
+def feature_notes(problem: Problem) -> list[str]:
+    """What the model was trained on."""
+    notes = [f"Features: {problem.schema.describe_features(limit=_MAX_LISTED_FEATURES)}."]
+    if target_scaling_of(problem.model):
+        notes.append("Risks are those of the standardised targets, and errors in their own units.")
+    return notes
 
 
 def confusion_tables(parts: Mapping[str, Scores]) -> list[Table]:

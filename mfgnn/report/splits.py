@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from mfgnn.errors import InputError
-from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.base import Dataset, Sampling
+from mfgnn.graphs.digests import example_digests, occur_in
 from mfgnn.graphs.splits import PARTS, fold_indices, split_indices
 from mfgnn.measure.problem import labelled_part
 
@@ -27,6 +28,7 @@ class Split:
         fraction: The share of the training set, if it was drawn at random.
         folds: The training and test indices of each fold, in cross-validation.
         test_data: The test set, if it has files of its own.
+        sampling: That of the training set, as in `Dataset`.
     """
 
     data: Dataset
@@ -37,6 +39,7 @@ class Split:
     fraction: float | None = None
     folds: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
     test_data: Dataset | None = None
+    sampling: Sampling = "random"
 
     def labelled(self, part: str) -> np.ndarray:
         """The indices of the part's labelled examples."""
@@ -46,7 +49,11 @@ class Split:
     @property
     def train(self) -> Dataset:
         """The labelled training examples."""
-        return self.data[self.labelled("train")]
+        return self.examples(self.labelled("train"))
+
+    def examples(self, indices: np.ndarray) -> Dataset:
+        """These examples, with a record for the bounds of how the split was drawn."""
+        return dataclasses.replace(self.data[indices], sampling=self.sampling)
 
     @functools.cached_property
     def test(self) -> Dataset:
@@ -54,6 +61,19 @@ class Split:
         if self.test_data is not None:
             return labelled_part(self.test_data)
         return self.data[self.labelled("test")]
+
+    def is_repeated(self, part: str) -> np.ndarray:
+        """Whether each of the part's labelled examples is in the training set too."""
+        if part == "test" and self.test_data is not None:
+            digests = example_digests(self.test)
+        else:
+            digests = self.digests[self.labelled(part)]
+        return occur_in(digests, self.digests[self.labelled("train")])
+
+    @functools.cached_property
+    def digests(self) -> np.ndarray:
+        """Those of all the examples."""
+        return example_digests(self.data)
 
     def size(self, part: str) -> int:
         """The number of the part's labelled examples."""
@@ -97,10 +117,11 @@ def choose_split(
             parts = {"train": _labelled_indices(data)}
             description = f"none; every labelled {data.example_name} is trained on"
             return Split(data, "none", description, parts, fraction=fraction)
-        description = "stratified at random" if stratify and data.classes else "at random"
+        sampling: Sampling = "stratified" if stratify and data.classes else "random"
+        description = "at random" if sampling == "random" else "stratified at random"
         description += ", in place of that of the files" * bool(data.splits)
         parts = _random_parts(data, _labelled_indices(data), fraction, key, stratify)
-        split = Split(data, "random", description, parts, fraction=fraction)
+        split = Split(data, "random", description, parts, fraction=fraction, sampling=sampling)
     if needs_test:
         check_sizes(split)
     return split
@@ -165,7 +186,7 @@ def _split_of_files(data: Dataset) -> Split:
     elif len(parts) == 1 and others.size:
         parts["test"] = others
         description += f', tested on the labelled {name}s outside "train"'
-    split = Split(data, "files", description, parts)
+    split = Split(data, "files", description, parts, sampling="given")
     if not split.size("train"):
         raise InputError(
             f"The split of {data.name} leaves no labelled {name} to train on. Check its part "
@@ -183,7 +204,9 @@ def _with_test_set(split: Split, fraction: float, key: jax.Array) -> Split:
     train = split.labelled("train")
     if (valid := split.labelled("valid")).size:
         description = f'{split.description}; "valid" serves as the test set'
-        return Split(split.data, "files", description, {"train": train, "test": valid})
+        return Split(
+            split.data, "files", description, {"train": train, "test": valid}, sampling="given"
+        )
     parts = _random_parts(split.data, train, fraction, key, False)
     description = 'at random within "train", as the files give no labelled test set'
     return Split(split.data, "random", description, parts)

@@ -16,7 +16,7 @@ from mfgnn.report.tables import one_line
 # A confusion matrix of more classes needs a panel of the figure's full height.
 _MAX_CLASSES_IN_SMALL_PANEL = 8
 _MAX_TARGETS, _MAX_POINTS = 6, 4096
-_MAX_NAME_LENGTH = 24
+_MAX_NAME_LENGTH, _MAX_NAMED_TASKS = 24, 16
 
 
 def figure_with_task_panels(
@@ -89,6 +89,20 @@ def draw_roc(ax: Axes, parts: Mapping[str, Scores]) -> None:
     ax.legend(frameon=False, loc="lower right", fontsize=9)
 
 
+def draw_areas(ax: Axes, parts: Mapping[str, Scores]) -> None:
+    """The area under the ROC curve of each of several tasks."""
+    ax.axvline(0.5, color=GREY, linewidth=0.8, linestyle="--", label="chance")
+    names = next(iter(parts.values())).schema.targets
+    for (name, scores), color in zip(parts.items(), COLORS, strict=False):
+        label = f"{name}, mean {scores.auc:.3f}"
+        ax.plot(scores.auc_by_target or (), range(len(names)), "o", color=color, label=label)
+    ticks = range(0, len(names), math.ceil(len(names) / _MAX_NAMED_TASKS))
+    ax.set_yticks(ticks, [_short(names[index]) for index in ticks])
+    ax.set(xlabel="ROC AUC", ylim=(len(names) - 0.5, -0.5))
+    ax.set_title("Each task", fontsize=10)
+    ax.legend(frameon=False, fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.22))
+
+
 def draw_predictions(ax: Axes, parts: Mapping[str, Scores], target: int = 0) -> None:
     """The predictions of one real target against its known values."""
     drawn: list[np.ndarray] = []
@@ -120,6 +134,8 @@ def draw_predictions(ax: Axes, parts: Mapping[str, Scores], target: int = 0) -> 
 
 def _task_panels(parts: Mapping[str, Scores]) -> list[Callable[[Axes], None]]:
     name, last = list(parts.items())[-1]
+    if last.schema.binary_targets:
+        return [functools.partial(draw_areas, parts=parts)]
     if (classes := last.schema.classes) is None:
         targets = range(min(last.schema.num_outputs, _MAX_TARGETS))
         return [functools.partial(draw_predictions, parts=parts, target=each) for each in targets]

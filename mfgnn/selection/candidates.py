@@ -7,6 +7,7 @@ import numpy as np
 from mfgnn.measure.problem import Problem
 from mfgnn.model.networks import NETWORKS, Network
 from mfgnn.model.priors import Uniform
+from mfgnn.model.standardisation import fit_targets
 from mfgnn.model.tasks import loss_name
 from mfgnn.report.tables import Table
 from mfgnn.selection.screening import rounded
@@ -29,9 +30,7 @@ def candidate_table(
     problem: Problem, candidates: tuple[Candidate, ...], remarks: list[str | None]
 ) -> Table:
     """A row for each candidate, of which the first is the model of ``problem``."""
-    is_standardised = any(each.model.feature_scaling for each in candidates)
-    header = ["filter", "hops", "readout", "degrees", "scale", *["z-scores"] * is_standardised]
-    header += ["α·γ²", "γ", "parameters", "risk"]
+    header = ["filter", "hops", "readout", "degrees", "scale", "α·γ²", "γ", "parameters", "risk"]
     has_classes = problem.schema.classes is not None
     rows = [
         [
@@ -40,7 +39,6 @@ def candidate_table(
             model.readout,
             model.degree_bins,
             model.input_scale,
-            *["yes" if model.feature_scaling else "no"] * is_standardised,
             rounded(alpha * model.output_scale**2),
             "∞" if method in ("lazy limit", "least squares") else model.output_scale,
             round(num_parameters),
@@ -53,8 +51,7 @@ def candidate_table(
     notes = [
         "The first row was chosen: the least risk among the models that were solved in full.",
         f"risk{' and accuracy' * has_classes}: leave-one-out estimates on the training set.",
-        "degrees: one-hot columns for the degree. scale: the input scale."
-        + " z-scores: whether the attributes are standardised." * is_standardised,
+        "degrees: one-hot columns for the degree. scale: the input scale.",
         "α·γ²: how closely the data are fitted. γ: the output scale; the smaller, the further the "
         "neurons move. parameters: their effective number.",
         *filter(None, remarks),
@@ -77,13 +74,17 @@ def command_flags(problem: Problem) -> str | None:
     names = kind, model.filter, model.activation, loss_name(problem.loss)
     if not all(isinstance(name, str) for name in names) or np.ndim(scale):
         return None
-    if model.feature_scaling and model != model.standardised(problem.data):
+    is_standardised = model.feature_scaling or model.weight_scale != 1
+    if is_standardised and model != model.standardised(problem.data):
+        return None
+    if model.target_scaling and model.target_scaling != fit_targets(problem.data):
         return None
     always = {
         "filter": model.filter,
         "hops": " ".join(map(str, model.hops)),
         **({"bias": ""} if model.bias else {}),
-        **({"standardise": ""} if model.feature_scaling else {}),
+        **({"standardise": ""} if is_standardised else {}),
+        **({"standardise_targets": ""} if model.target_scaling else {}),
         **{x: getattr(model, x) for x in ("readout", "intercept", "input_scale", "output_scale")},
         "output_bound": model.output_bound or "none",
         "alpha": problem.alpha,
@@ -95,6 +96,7 @@ def command_flags(problem: Problem) -> str | None:
         "loss": (names[-1], "softmax" if len(problem.schema.classes or ()) > 2 else "logistic"),
         "prior": (type(prior).__name__.lower(), "gaussian"),
         "prior_scale": (scale, 1),
+        "num_candidates": (model.num_candidates, 0),
     }
     always |= {name: value for name, (value, usual) in unless_default.items() if value != usual}
     texts = {k: f"{v:.12g}" if isinstance(v, float) else v for k, v in always.items()}

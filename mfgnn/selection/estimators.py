@@ -10,8 +10,15 @@ import numpy as np
 from mfgnn.errors import InputError
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.dataset import GraphDataset
-from mfgnn.graphs.targets import as_regression, class_labels, class_names
-from mfgnn.measure.problem import labelled_part
+from mfgnn.graphs.readers.pyg import data_objects
+from mfgnn.graphs.targets import (
+    as_regression,
+    check_targets,
+    class_labels,
+    class_names,
+    is_missing,
+    known_labels,
+)
 from mfgnn.selection.select import select_model
 
 try:
@@ -43,6 +50,7 @@ class _GibbsEstimator:
         tolerance: float = 0.05,
         features: str | Sequence[str] = (),
         node_labels: str | Sequence[str] = (),
+        categorical: bool | Sequence[int] | None = None,
         random_state: Any = 0,
         progress: bool = False,
     ) -> None:
@@ -54,20 +62,22 @@ class _GibbsEstimator:
         self.input_scale, self.output_scale, self.intercept = input_scale, output_scale, intercept
         self.network, self.activation, self.tolerance = network, activation, tolerance
         self.degree_bins, self.features, self.node_labels = degree_bins, features, node_labels
-        self.random_state, self.progress = random_state, progress
+        self.categorical, self.random_state, self.progress = categorical, random_state, progress
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Chooses whatever was left as None, and fits the model.
 
         Args:
             X: A `GraphDataset` or a `NodeDataset`; or a list of them, of networkx graphs, or of
-                PyTorch Geometric ``Data``.
+                PyTorch Geometric ``Data``, which may also be a ``Batch`` or a ``DataLoader``.
             y: The class or the targets of each example; by default their own.
 
         Returns:
             The estimator.
         """
-        data = self._with_targets(self._as_dataset(X, y), y)
+        data = self._with_targets(
+            self._as_dataset(X, y, regression=isinstance(self, RegressorMixin)), y
+        )
         seed = check_random_state(self.random_state).randint(2**31)
         self.selection_ = select_model(
             data,
@@ -84,7 +94,7 @@ class _GibbsEstimator:
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The accuracy of a classifier, or the coefficient of determination R² of a regressor.
 
-        With several targets it is the mean of their R², each on the examples where it is known.
+        Missing labels are left out. With several targets it is the mean of their scores.
 
         Args:
             X: Graphs, as for `fit`.
@@ -97,14 +107,25 @@ class _GibbsEstimator:
         if y is None:
             check_is_fitted(self, "selection_")
             X = self._as_dataset(X, None, like=self.selection_, ignore_unknown_node_labels=True)
-            sample_weight = (
-                None if sample_weight is None else np.asarray(sample_weight)[X.is_labelled]
-            )
-            y = self._own_targets(X := labelled_part(X))
-        return float(self._score(X, y, sample_weight))
+            y = self._own_targets(X)
+        predictions = self.predict(X)
+        size = len(predictions)
+        targets = check_targets(y, size, "y", "example").reshape(size, -1)
+        weights = np.ones(size) if sample_weight is None else np.asarray(sample_weight)
+        scores = [
+            self._score(known_labels(true), predicted[known], weights[known])
+            for true, predicted in zip(targets.T, predictions.reshape(size, -1).T, strict=True)
+            if (known := ~is_missing(true)).any()
+        ]
+        if not scores:
+            raise InputError("No example has a label, so there is nothing to score.")
+        return float(np.mean(scores))
 
-    def _score(self, X: Any, y: Any, sample_weight: Any) -> Any:
-        return super().score(X, y, sample_weight)  # type: ignore[misc]
+    def predict(self, X: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def _score(self, true: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> float:
+        raise NotImplementedError
 
     def _with_targets(self, data: Dataset, y: Any) -> Dataset:
         raise NotImplementedError
@@ -114,6 +135,7 @@ class _GibbsEstimator:
 
     def _new_graphs(self, graphs: Any) -> Dataset:
         check_is_fitted(self, "selection_")
+        graphs = _listed(graphs)
         # A fold can hold a rare node label that its training set lacks.
         options = {"ignore_unknown_node_labels": True}
         # Zeros take the place of any labels that the graphs carry.
@@ -121,13 +143,13 @@ class _GibbsEstimator:
         return self._as_dataset(graphs, np.zeros(len(graphs)), like=like, **options)
 
     def _as_dataset(self, graphs: Any, labels: Any, **options: Any) -> Dataset:
-        if isinstance(graphs, Dataset):
+        if isinstance(graphs := _listed(graphs), Dataset):
             return graphs
-        first = next(iter(graphs := list(graphs)), None)
+        first = next(iter(graphs), None)
         if isinstance(first, Dataset):
             return type(first).concatenate(graphs)
         if hasattr(first, "edge_index"):
-            return GraphDataset.from_pyg(graphs, labels, **options)
+            return GraphDataset.from_pyg(graphs, labels, categorical=self.categorical, **options)
         if hasattr(first, "nodes"):
             names: Any = {"features": self.features, "node_labels": self.node_labels}
             return GraphDataset.from_networkx(graphs, labels, **names, **options)
@@ -135,6 +157,16 @@ class _GibbsEstimator:
             "X must be a GraphDataset, or a list of networkx or PyTorch Geometric graphs, but it "
             f"holds {first!r:.40}."
         )
+
+
+def _listed(graphs: Any) -> Dataset | list[Any]:
+    """A data set as it is, and anything else as a list with an entry for each graph."""
+    if isinstance(graphs, Dataset):
+        return graphs
+    if hasattr(graphs, "edge_index") or hasattr(graphs, "sampler"):
+        return data_objects(graphs)
+    graphs = list(graphs)
+    return data_objects(graphs) if graphs and hasattr(graphs[0], "edge_index") else graphs
 
 
 class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
@@ -156,6 +188,8 @@ class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
         tolerance: As for `select_model`.
         features: For networkx graphs, the node attributes that hold numbers.
         node_labels: For networkx graphs, the node attributes that hold categories.
+        categorical: For PyTorch Geometric graphs, the columns of ``x`` that hold categories, or
+            True for all.
         random_state: A seed, a NumPy ``RandomState``, or None for NumPy's global one.
         progress: Whether to show progress on stderr.
 
@@ -174,7 +208,8 @@ class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
     def classes_(self) -> np.ndarray:
         """The classes, in the order of the columns of `predict_proba`."""
         check_is_fitted(self, "selection_")
-        classes = self.selection_.problem.schema.classes or ()
+        schema = self.selection_.problem.schema
+        classes = schema.classes or schema.binary_targets
         return class_names(classes, class_labels(classes))
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -196,7 +231,7 @@ class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
             X: Graphs, as for `fit`.
 
         Returns:
-            One of `classes_` for each graph.
+            One of `classes_` for each graph, or graphs × tasks for several tasks of two classes.
         """
         graphs = self._new_graphs(X)
         return self.selection_.measure.predict_classes(graphs)
@@ -208,19 +243,26 @@ class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
             X: Graphs, as for `fit`.
 
         Returns:
-            Graphs × classes.
+            Graphs × classes. For several tasks, graphs × tasks, with that of the second class.
         """
         graphs = self._new_graphs(X)
         return self.selection_.measure.predict_proba(graphs)
 
     def _with_targets(self, data: Dataset, y: Any) -> Dataset:
         data = data if y is None else data.with_labels(y)
-        if data.classes is None:
+        if data.schema.has_real_targets:
             raise InputError("A classifier needs classes. For real targets use GibbsRegressor.")
         return data
 
     def _own_targets(self, data: Dataset) -> np.ndarray:
-        return data.raw_labels if data.classes is None else class_names(data.classes, data.labels)
+        if data.classes is None:
+            return data.raw_labels
+        # Under one_vs_rest, the raw labels are not the classes.
+        names = class_names(data.classes, np.nan_to_num(data.labels))
+        return np.ma.array(names, mask=~data.is_labelled)
+
+    def _score(self, true: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> float:
+        return float(np.average(true.astype(object) == predicted, weights=weights))
 
 
 class GibbsRegressor(_GibbsEstimator, RegressorMixin, BaseEstimator):
@@ -242,6 +284,8 @@ class GibbsRegressor(_GibbsEstimator, RegressorMixin, BaseEstimator):
         tolerance: As for `select_model`.
         features: For networkx graphs, the node attributes that hold numbers.
         node_labels: For networkx graphs, the node attributes that hold categories.
+        categorical: For PyTorch Geometric graphs, the columns of ``x`` that hold categories, or
+            True for all.
         random_state: A seed, a NumPy ``RandomState``, or None for NumPy's global one.
         progress: Whether to show progress on stderr.
 
@@ -261,18 +305,8 @@ class GibbsRegressor(_GibbsEstimator, RegressorMixin, BaseEstimator):
         graphs = self._new_graphs(X)
         return self.selection_.measure.predict(graphs)
 
-    def _score(self, X: Any, y: Any, sample_weight: Any) -> Any:
-        targets, predictions = np.asarray(y, float), self.predict(X)
-        if not np.isnan(targets).any():
-            return r2_score(targets, predictions, sample_weight=sample_weight)
-        weights = np.ones(len(targets)) if sample_weight is None else np.asarray(sample_weight)
-        columns = (each.reshape(len(each), -1).T for each in (targets, predictions))
-        scores = [
-            r2_score(true[known], predicted[known], sample_weight=weights[known])
-            for true, predicted in zip(*columns, strict=True)
-            if (known := ~np.isnan(true)).any()
-        ]
-        return np.mean(scores)
+    def _score(self, true: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> float:
+        return r2_score(true, predicted, sample_weight=weights)
 
     def _with_targets(self, data: Dataset, y: Any) -> Dataset:
         return data.with_labels(data.raw_labels if y is None else y, regression=True)

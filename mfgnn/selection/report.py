@@ -13,7 +13,7 @@ from mfgnn.generalization import bounds
 from mfgnn.generalization.bounds import Bound
 from mfgnn.generalization.training_sample import risk_difference
 from mfgnn.graphs.base import Dataset
-from mfgnn.model.tasks import evaluate_loss
+from mfgnn.graphs.digests import occur_in
 from mfgnn.progress import Progress
 from mfgnn.report.bounds import LearningBounds, bound_summary, gap_table, sampling_notes
 from mfgnn.report.predictions import Columns, id_columns, label_columns, prediction_columns
@@ -21,6 +21,8 @@ from mfgnn.report.scores import (
     Scores,
     accuracy_notes,
     confusion_tables,
+    feature_notes,
+    losses,
     problem_title,
     score,
     score_rows,
@@ -38,7 +40,7 @@ if TYPE_CHECKING:
 Select = Callable[..., Selection]
 """Takes the training set, and ``valid=`` if there is a validation set."""
 _NUM_DRAWN = 5
-_UNINFORMATIVE = "The features may be uninformative: try --attributes --scale, if there are any."
+_UNINFORMATIVE = "The features may be uninformative: try --attributes, if there are any."
 
 
 class Fold(NamedTuple):
@@ -55,39 +57,44 @@ def evaluate(select: Select, split: Split, *, progress: bool) -> "FitReport":
         return _cross_validate(select, split, progress)
     selection, predictions = _fit_and_predict(select, split)
     scores: dict[str, Any] = {
-        part: _held_out_scores(selection, predictions[indices], split.data[indices])
+        part: _held_out_scores(
+            selection, predictions[indices], split.data[indices], split.is_repeated(part)
+        )
         for part in ("valid", "test")
         if (indices := split.labelled(part)).size
     }
-    if (test := split.test_data) is None:
-        return FitReport(selection, split, predictions, **scores)
-    on_test = np.asarray(selection.problem.predict(selection.measure, test))
-    tested = _held_out_scores(selection, on_test, test) if split.size("test") else None
-    return FitReport(selection, split, np.concatenate([predictions, on_test]), test=tested)
+    if (test := split.test_data) is not None:
+        on_test = np.asarray(selection.problem.predict(selection.measure, test))
+        predictions = np.concatenate([predictions, on_test])
+        if split.size("test"):
+            labelled = on_test[test.is_labelled], split.test, split.is_repeated("test")
+            scores["test"] = _held_out_scores(selection, *labelled)
+    return FitReport(selection, split, predictions, **scores)
 
 
 def _cross_validate(select: Select, split: Split, progress: bool) -> "FitReport":
     """Runs the whole selection on each training set, and then on all the labelled examples."""
-    data, folds = split.data, list[Fold]()
+    data, folds, is_repeated = split.data, list[Fold](), np.zeros(len(split.data), bool)
     with Progress("Folds", len(split.folds) + 1, enabled=progress) as bar:
         for train, test in split.folds:
             selection, held_out = select(data[train]), data[test]
             predictions = selection.problem.predict(selection.measure, held_out)
-            scores = _held_out_scores(selection, predictions, held_out)
+            is_repeated[test] = occur_in(split.digests[test], split.digests[train])
+            scores = _held_out_scores(selection, predictions, held_out, is_repeated[test])
             folds.append(Fold(scores, selection.flags, selection.solution.status))
             bar.update(len(folds), detail=f"test risk {scores.risk:.4g}")
         selection, predictions = _fit_and_predict(select, split)
         bar.update(len(folds) + 1)
     for (_, test), fold in zip(split.folds, folds, strict=True):
         predictions[test] = fold.scores.predictions
-    scores = _held_out_scores(selection, predictions, data)
+    scores = _held_out_scores(selection, predictions, data, is_repeated)
     return FitReport(selection, split, predictions, test=scores, folds=tuple(folds))
 
 
 def _fit_and_predict(select: Select, split: Split) -> tuple[Selection, np.ndarray]:
     data, train = split.data, np.sort(split.labelled("train"))
     valid = {"valid": data[split.labelled("valid")]} if split.size("valid") else {}
-    selection = select(data[train], **valid)
+    selection = select(split.examples(train), **valid)
     fitted = selection.solution.predictions
     predictions = np.empty((len(data), *fitted.shape[1:]))
     predictions[train] = fitted
@@ -96,9 +103,12 @@ def _fit_and_predict(select: Select, split: Split) -> tuple[Selection, np.ndarra
     return selection, predictions
 
 
-def _held_out_scores(selection: Selection, predictions: np.ndarray, data: Dataset) -> Scores:
+def _held_out_scores(
+    selection: Selection, predictions: np.ndarray, data: Dataset, is_repeated: np.ndarray
+) -> Scores:
     problem = selection.problem
-    return score(problem, predictions, problem.labels_of(data), train_labels=problem.data.labels)
+    labels, trained = problem.labels_of(data), problem.labels_of(problem.data)
+    return score(problem, predictions, labels, train_labels=trained, is_repeated=is_repeated)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -132,8 +142,7 @@ class FitReport:
         problem, measure = self.selection.problem, self.selection.measure
         test = self.split.test if self.test and not self.folds else None
         options: Any = {"delta": delta, "key": key, "progress": progress}
-        is_random = self.split.source != "files"
-        learning = LearningBounds.of(problem, measure, test, is_random=is_random, **options)
+        learning = LearningBounds.of(problem, measure, test, **options)
         on_gap = (
             learning.leave_one_out,
             bounds.functional_derivative(problem),
@@ -161,7 +170,7 @@ class FitReport:
                 *id_columns(examples, with_ids=with_ids),
                 part,
                 *label_columns(examples, problem.schema),
-                *prediction_columns(outputs, problem.schema, problem.loss),
+                *prediction_columns(outputs, problem.schema),
             ]
 
         part = "set", part_names(split.parts, len(data))
@@ -189,7 +198,8 @@ class FitReport:
             "bounds": {bound.name: bound_summary(bound, self.train) for bound in self.bounds}
             | (self.learning.summary(self.train) if self.learning else {}),
             "candidates": [
-                candidate._asdict() | {"model": dataclasses.asdict(candidate.model)}
+                # They all have the scaling of the chosen model, which can be long.
+                candidate._asdict() | {"model": vars(candidate.model) | {"feature_scaling": None}}
                 for candidate in candidates_of(selection)[0]
             ],
             "folds": [
@@ -207,6 +217,7 @@ class FitReport:
         )
         notes = [
             self.split.note(),
+            *feature_notes(self.selection.problem),
             f"{outcome} {with_flags(solution.message)}",
             "leave-one-out: by linear response. It chose the model, so it is a little optimistic.",
             *accuracy_notes(columns["leave-one-out"], _UNINFORMATIVE),
@@ -247,7 +258,6 @@ class FitReport:
             label += f", {model.readout} readout" * has_readout
             label += f", input scale {model.input_scale:g}"
             label += f", {model.degree_bins} degree bins" * bool(model.degree_bins)
-            label += ", standardised" * bool(model.feature_scaling)
             stiffness, risks = [fit.stiffness for fit in path], [fit.risk for fit in path]
             ax.semilogx(stiffness, risks, label=plain(label), **series(index))
         style: Any = {"color": "black", "markersize": 12, "label": "chosen model, solved in full"}
@@ -257,7 +267,8 @@ class FitReport:
         ax.legend(frameon=False, fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.22))
 
     def _on_training_set(self, predictions: np.ndarray) -> Scores:
-        return score(self.selection.problem, predictions, self.selection.problem.data.labels)
+        problem = self.selection.problem
+        return score(problem, predictions, problem.labels_of(problem.data))
 
     def _columns(self) -> dict[str, Scores]:
         columns = {
@@ -271,9 +282,9 @@ class FitReport:
     def _bound_tables(self) -> list[Table]:
         if self.learning is None:
             return []
-        train, loss, estimates = self.train, self.selection.problem.loss, dict[str, Estimate]()
+        train, problem, estimates = self.train, self.selection.problem, dict[str, Estimate]()
         if self.test is not None and len(self.test.labels) > 1:
-            parts = (evaluate_loss(loss, x.predictions, x.labels) for x in (self.test, train))
+            parts = (losses(problem, x.predictions, x.labels) for x in (self.test, train))
             gap = risk_difference(*map(Estimate.from_terms, parts))
             estimates["k-fold" if self.folds else "held-out"] = gap
         estimates["linear response"] = self.selection.response
@@ -281,12 +292,9 @@ class FitReport:
         return [gaps, *self.learning.error_tables(train, self.test)]
 
     def _fold_table(self) -> Table:
-        scores, classes = (
-            [fold.scores for fold in self.folds],
-            self.selection.problem.schema.classes,
-        )
+        scores = [fold.scores for fold in self.folds]
         columns = {"risk": [each.risk for each in scores]}
-        if classes is None:
+        if self.selection.problem.schema.has_real_targets:
             columns["rms error"] = [each.rmse for each in scores]
         else:
             columns["accuracy, %"] = [100 * each.accuracy for each in scores]

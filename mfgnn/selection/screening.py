@@ -1,6 +1,6 @@
 """Searches the structure and the scales of a network, in the lazy limit.
 
-Every structure is fitted at one input scale, with its attributes standardised. The best is then
+Every structure is fitted at one input scale. The best is then
 varied in one option at a time, and the best few have their input scale doubled or halved for as
 long as it helps. The best of all are fitted again with more neurons. A fit is only as stiff as the
 particle solver can resolve. With several outputs, all but the last fits are by least squares.
@@ -138,8 +138,6 @@ class Screening:
 
         for changes in self._structures():
             screen(self._scaled(self.template, **changes))
-        if "feature_scaling" not in self.fixed and self.template.feature_scaling:
-            screen(self._scaled(ranked()[0], feature_scaling=()))
         while "hops" not in self.fixed and (deeper := self._deeper(ranked()[0])) not in found:
             screen(deeper)
         if "degree_bins" not in self.fixed and not (best := ranked()[0]).degree_bins:
@@ -160,8 +158,7 @@ class Screening:
         doubled = sum(each.get("hops") == (2,) for each in structures) * int(
             math.log2(_MAX_HOP / 2)
         )
-        may_standardise = "feature_scaling" not in self.fixed and self.template.feature_scaling
-        return (len(structures) + doubled) * (2 if may_standardise else 1)
+        return len(structures) + doubled
 
     def _deeper(self, model: Network) -> Network:
         """The network with its only hop doubled, or itself."""
@@ -205,7 +202,7 @@ class Screening:
         size = self.data.example_sizes.mean() if model.readout == "sum" else 1.0
         labels = np.ma.masked_invalid(self.data.labels.astype(float))
         offset = float(np.linalg.norm(labels.mean(0)) / (np.linalg.norm(labels.std(0)) or 1))
-        offset = offset if self.data.classes is None else 1.0
+        offset = offset if self.data.schema.has_real_targets else 1.0
         return rounded(size * np.clip(offset, 1, 100))
 
     def lazy_output_scale(self, candidate: Screened) -> float:

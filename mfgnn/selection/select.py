@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import jax
@@ -19,10 +19,19 @@ from mfgnn.gibbs.particles import check_particle_options
 from mfgnn.gibbs.solution import GibbsSolution
 from mfgnn.gibbs.solver import solve_gibbs
 from mfgnn.graphs.base import Dataset
-from mfgnn.measure.problem import Problem, as_chosen, labelled_part, resample
-from mfgnn.model.losses import Loss
+from mfgnn.measure.problem import (
+    Problem,
+    coded_labels,
+    in_standard_units,
+    labelled_part,
+    matched_data,
+    resample,
+)
+from mfgnn.model.losses import Loss, Squared
 from mfgnn.model.networks import GCN, NETWORKS, Network
 from mfgnn.model.priors import Gaussian, Prior
+from mfgnn.model.standardisation import fit_targets
+from mfgnn.model.tasks import as_loss, default_loss, is_residual_loss, task_of
 from mfgnn.progress import Progress
 from mfgnn.report.tables import Table
 from mfgnn.selection.candidates import Candidate, candidate_table, command_flags
@@ -100,10 +109,11 @@ def select_model(
     """Chooses a network and α by the leave-one-out risk on a training set, and fits them.
 
     The risk comes from the linear response, so no example is held out and nothing is refitted.
+    Features, edge weights and real targets are standardised, so their units and offsets do not
+    matter. Predictions are in the targets' own units, and risks in standard ones.
 
-    1. About twenty choices of hops, filter, readout, degree bins, input scale and standardised
-       attributes are screened in the lazy limit, each along a path of the stiffness α·γ² as far as
-       the solver can follow.
+    1. About twenty choices of hops, filter, readout, degree bins and input scale are screened in
+       the lazy limit, each along a path of the stiffness α·γ² as far as the solver can follow.
     2. The best is solved in full by particles, at a large γ where the neurons stay near the prior.
     3. If that fails, it is solved at a smaller α. Otherwise, on small data, a smaller γ is tried,
        at which the neurons begin to learn features.
@@ -151,15 +161,14 @@ def select_model(
     template, alpha = _template(network, fixed), optional(positive)("alpha", alpha)
     scale = template.output_scale if "output_scale" in fixed else None
     template = dataclasses.replace(template, output_scale=1.0)
-    if "feature_scaling" not in fixed:
-        template = template.standardised(data)
-    default_loss = "squared" if data.classes is None else "logistic"
-    base = Problem(data, template, 1.0, prior=prior, loss=loss or default_loss)
+    loss = as_loss(loss or default_loss(data.schema))
+    template = _without_units(template, data, loss, fixed)
+    base = Problem(data, template, 1.0, prior=prior, loss=loss)
     check_convex(base)
     generator = numpy_generator(random_key(key))
 
     # The posterior depends on α/n, which a sample of the graphs keeps.
-    sample = _screened_sample(base.data, generator)
+    sample = _screened_sample(base, base.data, generator)
     ratio = len(data) / len(sample)
     stiffness = alpha * scale**2 / ratio if alpha and scale else None
     seed = int(generator.integers(2**32))
@@ -189,7 +198,12 @@ def select_model(
         "key": key,
         "progress": progress,
     }
-    first, rich = _finalists(base, screening, screened[0], ratio, alpha, scale)
+    best = screened[0]._replace(
+        model=dataclasses.replace(
+            screened[0].model, num_candidates=max(template.num_candidates, screening.num_structures)
+        )
+    )
+    first, rich = _finalists(base, screening, best, ratio, alpha, scale)
     solved = [_solve(first, **options)]
     if not (solved[0].solution.converged or alpha):
         solved.append(_solve(_less_stiff(solved[0], tolerance), **options))
@@ -197,7 +211,6 @@ def select_model(
         solved.append(_solve_if_better(rich, solved[0].candidate.risk, **options))
     solved.sort(key=lambda each: (not each.solution.converged, each.candidate.risk))
     problem, solution, response, _ = solved[0]
-    problem = as_chosen(problem, screening.num_structures)
     if not solution.converged:
         warn(solution.message, ConvergenceWarning)
     candidates = (
@@ -237,8 +250,21 @@ def _template(network: Any, fixed: dict[str, Any]) -> Network:
     return kind(**defaults | fixed)
 
 
-def _screened_sample(data: Dataset, generator: np.random.Generator) -> Dataset:
-    return data[np.sort(generator.permutation(len(data))[:_MAX_SCREENED])]
+def _without_units(template: Network, data: Dataset, loss: Loss, fixed: Container[str]) -> Network:
+    """The network with the scalings that are not fixed."""
+    fitted = template.standardised(data)
+    scalings: dict[str, Any] = {x: getattr(fitted, x) for x in ("feature_scaling", "weight_scale")}
+    if is_residual_loss(loss) and (data := task_of(loss, data).data).schema.has_real_targets:
+        # Another loss may hold a constant in the targets' units, as Huber's does.
+        is_squared = type(loss) is Squared
+        scalings["target_scaling"] = [(c, d if is_squared else 1) for c, d in fit_targets(data)]
+    return dataclasses.replace(template, **{k: v for k, v in scalings.items() if k not in fixed})
+
+
+def _screened_sample(base: Problem, data: Dataset, generator: np.random.Generator) -> Dataset:
+    """Some of the examples, with the labels that the loss takes."""
+    sample = matched_data(base, data[np.sort(generator.permutation(len(data))[:_MAX_SCREENED])])
+    return dataclasses.replace(sample, labels=coded_labels(base, sample))
 
 
 def _validation_sample(
@@ -246,10 +272,8 @@ def _validation_sample(
 ) -> tuple[Dataset, np.ndarray]:
     if not isinstance(valid, Dataset):
         raise InputError(f"valid must be a GraphDataset or a NodeDataset, not {valid!r}.")
-    valid = labelled_part(valid)
-    if len(valid) > _MAX_SCREENED:
-        valid = _screened_sample(valid, generator)
-    return valid, base.labels_of(valid)
+    valid = _screened_sample(base, labelled_part(valid), generator)
+    return valid, valid.labels
 
 
 def _finalists(
@@ -280,13 +304,14 @@ def _finalists(
 
 def _less_stiff(failed: _Solved, tolerance: float) -> Problem:
     """The problem at an α where the solver's error, which grows about as √α, is within reach."""
-    factor = np.clip(0.5 / _excess_error(failed.solution, tolerance) ** 2, 0.1, 0.5)
+    factor = np.clip(0.5 / _excess_error(failed, tolerance) ** 2, 0.1, 0.5)
     return failed.problem.replace(alpha=rounded(factor * failed.problem.alpha))
 
 
-def _excess_error(solution: GibbsSolution, tolerance: float) -> float:
+def _excess_error(solved: _Solved, tolerance: float) -> float:
     """The solver's error as a multiple of what the tolerance allows."""
-    return solution.error / (tolerance * max(np.abs(solution.predictions).max(), 1))
+    outputs = in_standard_units(solved.problem, solved.solution.predictions)
+    return solved.solution.error / (tolerance * max(np.abs(outputs).max(), 1))
 
 
 def _solve(problem: Problem, **options: Any) -> _Solved:
@@ -311,7 +336,7 @@ def _solve_if_better(problem: Problem, risk_to_beat: float, **options: Any) -> _
     if status is Status.IMPRECISE:
         # The Monte Carlo error falls as the inverse root of the number of particles.
         gain = math.sqrt(options["max_points"] / trial.solution.num_points)
-        is_limited = _excess_error(trial.solution, options["tolerance"]) <= gain
+        is_limited = _excess_error(trial, options["tolerance"]) <= gain
     if is_limited and trial.candidate.risk < risk_to_beat:
         return _solve(problem, **options)
     if trial.solution.converged:

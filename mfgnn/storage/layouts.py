@@ -28,6 +28,9 @@ _MODEL = (
         "bias?": bool,
         "degree_bins?": int,
         "feature_scaling?": [[_NUMBER, _NUMBER]],
+        "target_scaling?": [[_NUMBER, _NUMBER]],
+        "weight_scale?": _NUMBER,
+        "num_candidates?": int,
     },
     {"name": str, "description": str},
 )
@@ -45,6 +48,11 @@ _SCHEMA = {
     "unit_rows?": bool,
     "edge_attributes?": int,
     "edge_labels?": [[_SYMBOL]],
+    "clips_degrees?": bool,
+    "weighted?": bool | None,
+    "double_precision?": bool,
+    "binary_targets?": [_SYMBOL],
+    "loss?": str | None,
 }
 _CLOUD = {
     "model": _MODEL,

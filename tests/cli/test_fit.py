@@ -45,7 +45,7 @@ def fitted(tmp_path_factory):
     folder, (data, _) = tmp_path_factory.mktemp("fit"), chains(0, 100)
     labels = np.char.replace(data.raw_labels, "rough", "=rough")
     source = write_tu(folder / "chains", data, labels)
-    done = command("fit", source, FIXED, "--quiet --out", folder / "out")
+    done = command("fit", source, FIXED, "--no-stratify --quiet --out", folder / "out")
     assert done.returncode == 0, done.stderr
     return source, folder / "out", done.stdout
 
@@ -85,6 +85,34 @@ def test_the_printed_flags_give_the_same_problem(fitted):
     problem = tyro.cli(Gibbs, args=words).problem(mf.load(source))
     saved = mf.restore(out / "model.npz")
     assert (problem.model, problem.alpha) == (saved.measure.model, saved.alpha)
+    assert problem.model.num_candidates == saved.measure.model.num_candidates > 0
+
+
+def test_an_interrupted_fit_is_saved_and_knows_what_it_was_trained_on(tmp_path):
+    data, counts = chains(0, 60)
+    source, out = write_tu(tmp_path / "chains", data, counts), tmp_path / "out"
+    interrupted = (
+        "import sys, signal, mfgnn.selection.report as report, mfgnn.cli.main as cli;"
+        "report.LearningBounds.of = lambda *_, **__: signal.raise_signal(signal.SIGINT);"
+        "sys.exit(cli.main())"
+    )
+    words = f"fit {source} {FIXED} --alpha 0.01 --classes 2 3 --train-fraction 0.5 --out {out}"
+    done = subprocess.run([sys.executable, "-c", interrupted, *words.split()], capture_output=True)
+    assert done.returncode == 130 and b"bounds did not finish" in done.stderr
+    summary = json.loads((out / "summary.json").read_text())
+    assert summary["bounds"] == {} and b"Features: 2 columns" in done.stdout
+    saved, printed = rows((out / "predictions.csv").read_text()), command("predict", out, source)
+    assert [int(row["graph"]) - 1 for row in saved] == np.flatnonzero(counts // 2 == 1).tolist()
+    parts = {row["graph"]: row["set"] for row in rows(printed.stdout) if row["set"]}
+    assert parts == {row["graph"]: row["set"] for row in saved}
+    # Some test graphs are training graphs read backwards, or the very same.
+    kinds = data.graphs.nodes.argmax(axis=1).reshape(-1, 6)[counts // 2 == 1].tolist()
+    paths = [min(each, each[::-1]) for each in kinds]
+    trained = [path for path, row in zip(paths, saved, strict=True) if row["set"] == "train"]
+    new = [row for path, row in zip(paths, saved, strict=True) if path not in trained]
+    assert 0 < summary["test_repeated"] == summary["split"]["test"] - len(new)
+    assert summary["test_unseen_accuracy"] == np.mean([x["prediction"] == x["label"] for x in new])
+    assert b"accuracy without them" in done.stdout
 
 
 def test_new_graphs_need_no_labels(fitted, tmp_path):

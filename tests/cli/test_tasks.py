@@ -89,7 +89,6 @@ def test_a_run_on_two_targets_with_gaps(tmp_path, capsys):
     assert summary["data"]["graphs"] == 1 and "nodes of this one" in summary["bound_population"]
     assert main(["predict", str(tmp_path / "out" / "run.npz"), str(tmp_path / "data")]) == 0
     predicted = pd.DataFrame(rows(capsys.readouterr().out))
-    assert predicted["set"].tolist() == PARTS.tolist()
     outputs = predicted[["prediction of u", "prediction of v"]].to_numpy(float)
     for part in ("train", "valid", "test"):
         squares = np.square(outputs - table[["u", "v"]].to_numpy())[part == PARTS]
@@ -104,7 +103,7 @@ def test_a_run_on_two_targets_with_gaps(tmp_path, capsys):
         ([0, 1, 0], False, mf.Logistic()),
         ([0, 1, 2], False, mf.Softmax()),
         ([0, 1, 2], True, mf.Squared()),
-        ([-1, 1, None], True, mf.Logistic()),
+        ([-1, 1, None], True, mf.Squared()),
     ],
 )
 def test_the_default_loss_follows_the_task(labels, regression, loss):

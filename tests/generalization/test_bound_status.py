@@ -149,7 +149,7 @@ def test_a_subclass_that_changes_the_neuron_does_not_inherit_the_proof(problem):
     [
         ({"features": [[1.0, 2.0]] * 2}, mf.Gaussian(), ()),
         ({"features": [[1.0, 2.0]] * 2, "scale": True}, mf.Gaussian(), ("feature_scaling",)),
-        ({}, mf.Gaussian(), ("degree_features",)),
+        ({}, mf.Gaussian(), ()),
         ({"node_labels": [[6, 8]] * 2}, mf.Gaussian(), ()),
         ({"node_labels": [[6, 8]] * 2}, mf.Uniform(), ("feature_norm", "node_labels")),
     ],
@@ -184,7 +184,8 @@ def test_a_bound_names_the_failure_of_a_run(problem, measure):
 
 
 def test_a_proved_bound_prints_its_hypotheses_about_the_population():
-    data = points([[1.0, 2.0], [3.0, 1.0]], [-1, 1], scale=True)
+    others = points([[0.0, 2.0], [4.0, 0.0]], [-1, 1], scale=True)
+    data = points([[1.0, 2.0], [3.0, 1.0]], [-1, 1], like=others)
     bound = bounds.rademacher(mf.Problem(data, mf.GCN(readout="sum"), 1.0))
     assert bound.status == "proved"
     assert str(bound).splitlines()[1:] == [

@@ -12,7 +12,6 @@ import pytest
 import mfgnn as mf
 from mfgnn.generalization import certificates
 from mfgnn.gibbs.measure import GibbsMeasure
-from mfgnn.measure.problem import as_chosen
 from mfgnn.status import Status
 from tests.tasks.grid import Grid, random_graphs, random_nodes
 
@@ -202,6 +201,7 @@ def test_each_failed_assumption_is_named(solved):
     )
     cloud = problem.cloud(problem.initial_params(KEY, 8))
     coupled = random_problem("softmax", 0).replace(loss=Brier())
+    chosen = dataclasses.replace(problem.model, num_candidates=12)
     with warnings.catch_warnings(action="ignore"):
         cases = [
             (problem, failed, "approximate", "did not converge"),
@@ -212,7 +212,7 @@ def test_each_failed_assumption_is_named(solved):
             (problem, cloud, "not applicable", "cloud"),
             (coupled, coupled.cloud(coupled.initial_params(KEY, 8)), "not applicable", "couples"),
             (problem.replace(alpha=3 * problem.alpha), measure, "heuristic", "not the solution"),
-            (as_chosen(problem, 12), measure, "heuristic", "chosen on the same"),
+            (problem.replace(model=chosen), measure, "heuristic", "chosen on the same"),
         ]
     for each, given, status, reason in cases:
         bound = leave_one_out(each, given)

@@ -11,7 +11,6 @@ import scipy.stats
 
 import mfgnn as mf
 from mfgnn.generalization import pac_bayes
-from mfgnn.measure.problem import as_chosen
 from tests.tasks.grid import random_graphs
 
 KEY = jax.random.key(0)
@@ -98,13 +97,13 @@ def test_candidates_and_a_smaller_delta_cost_the_same_and_counts_are_copies(prob
 
 def test_a_chosen_model_is_rounded_to_fixed_grids_and_pays_for_them(problem):
     model = dataclasses.replace(MODEL, input_scale=0.61, intercept=3.3, degree_bins=4)
-    chosen = as_chosen(problem, 12).replace(model=model)
+    chosen = mf.Problem(problem.data, dataclasses.replace(model, num_candidates=12), 1.0)
     found = mf.bounds.pac_bayes(chosen, key=KEY, width=24)
     used = found.network.problem.model
     assert (used.input_scale, used.intercept, used.degree_bins) == (0.5, 4, 32)
     assert (found.num_priors, found.status) == (12 * 2 * 16 * 16, "proved")
     assert mf.bounds.functional_derivative(chosen).status == "heuristic"
-    scaled = chosen.replace(model=MODEL.standardised(problem.data))
+    scaled = chosen.replace(model=chosen.model.standardised(problem.data[:150]))
     assert mf.bounds.pac_bayes(scaled, key=KEY, width=24).status == "heuristic"
     part = chosen.replace(data=problem.data[:100])
     assert mf.bounds.pac_bayes(part, key=KEY, width=24).num_priors == found.num_priors
@@ -117,7 +116,8 @@ def test_two_outputs_with_a_scale_for_each_coordinate_give_the_same_bound(proble
 
 def test_a_large_sample_is_cut_to_the_limit(problem, monkeypatch):
     monkeypatch.setattr(pac_bayes, "_MAX_EXAMPLES", 50)
-    found = mf.bounds.pac_bayes(as_chosen(problem, 1), key=KEY, width=24)
+    chosen = problem.replace(model=dataclasses.replace(MODEL, num_candidates=1))
+    found = mf.bounds.pac_bayes(chosen, key=KEY, width=24)
     assert (found.n, len(found.network.problem.data), found.num_priors) == (50, 50, 512)
 
 

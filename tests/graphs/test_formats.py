@@ -140,7 +140,8 @@ def test_nodes_and_graphs_are_not_mixed_up_by_like(write_tu, tmp_path):
     with pytest.raises(InputError, match=r"are graphs, and those of training .* were nodes"):
         mf.load(write_tu(), like=mf.load(path))
     generated = mf.ContextualSBM(20, num_classes=3, num_features=2, degree=2)
-    assert len(mf.load(path, like=generated.generate(jax.random.key(0)))) == 5
+    like = generated.generate(jax.random.key(0))
+    assert len(mf.load(path, like=like, ignore_edge_weights=True)) == 5
 
 
 @pytest.mark.parametrize("writer", [write_tables, write_ogb, write_csr, write_graphml, write_gml])

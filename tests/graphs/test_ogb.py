@@ -55,7 +55,7 @@ def test_graphs_codes_and_split_are_read(write, weighted_edges, tmp_path, form):
     [("|0.5|", [np.nan, 0.5, np.nan]), ("1,|,|0,1", [[1, np.nan], [np.nan, np.nan], [0, 1]])],
 )
 def test_blank_labels_are_missing(write, text, labels):
-    np.testing.assert_array_equal(load(write({"graph-label": text})).labels, labels)
+    np.testing.assert_array_equal(load(write({"graph-label": text})).raw_labels, labels)
 
 
 def test_real_features_stay_real_also_where_new_ones_are_whole(write):

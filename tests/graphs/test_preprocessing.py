@@ -45,14 +45,14 @@ def test_featureless_graphs_get_degree_features_with_a_warning(write_tu):
     with pytest.warns(UserWarning, match="no node features") as caught:
         data = load(write_tu(node_labels=None, node_attributes=None))
     assert caught[0].filename == __file__
-    level = np.log1p([1, 2, 1, 1, 1, 0, 0, 0, 2, 2, 2]) / np.log(3)
+    level = np.log1p([1, 2, 1, 1, 1, 0, 0, 0, 2, 2, 2]) / np.log(101)
     expected = np.stack([np.ones(11), level], axis=1) / np.sqrt(2)
     np.testing.assert_allclose(data.graphs.nodes, expected, atol=1e-6)
     star = GraphDataset.from_arrays(edges=[[(0, 1), (0, 2), (0, 3)]], num_nodes=[4], like=data)
-    np.testing.assert_array_equal(star.graphs.nodes[:2], data.graphs.nodes[[1, 0]])
+    np.testing.assert_allclose(star.graphs.nodes[0, 1] * np.sqrt(2), np.log(4) / np.log(101), 1e-6)
     again = GraphDataset.from_networkx(data.to_networkx(), like=data)
     assert again.fingerprint() == data.fingerprint()
-    with pytest.raises(ValueError, match="Expected 2 columns from degrees"):
+    with pytest.raises(ValueError, match="Expected 2 columns from the degrees"):
         load(write_tu(), like=data)
 
 

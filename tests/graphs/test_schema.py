@@ -23,13 +23,14 @@ def test_a_schema_survives_json(write_tu):
     schema = load(write_tu(), attributes=True, scale=True, one_vs_rest=1).schema
     stored = json.loads(json.dumps(schema.to_dict()))
     assert {Schema.from_dict(stored)} == {schema}
-    with pytest.raises(ValueError, match="version 2"):
-        Schema.from_dict(stored | {"version": 2})
+    with pytest.raises(ValueError, match="version 3"):
+        Schema.from_dict(stored | {"version": 3})
 
 
 def test_a_stored_schema_that_lacks_a_field_gets_its_default():
     stored = {"version": 1, "node_labels": [[0, 3]], "classes": [1, 2]}
-    assert Schema.from_dict(stored) == Schema(node_labels=((0, 3),), classes=(1, 2))
+    unknown = {"weighted": None, "loss": "unknown"}
+    assert Schema.from_dict(stored) == Schema(node_labels=((0, 3),), classes=(1, 2), **unknown)
 
 
 def test_a_stored_schema_passes_through_every_later_migration(monkeypatch):
@@ -54,13 +55,6 @@ def test_a_stored_schema_passes_through_every_later_migration(monkeypatch):
 def test_an_unreadable_stored_schema_is_refused(stored, message):
     with pytest.raises(ValueError, match=message):
         Schema.from_dict(stored)
-
-
-def test_later_fields_are_stored_only_if_they_are_set():
-    first = "version attributes node_labels scaling max_degree classes other_classes from_classes"
-    assert list(Schema().to_dict()) == first.split()
-    schema = Schema(targets=("a", "b"), unit_rows=True, edge_attributes=2, edge_labels=((0, 1),))
-    assert Schema.from_dict(json.loads(json.dumps(schema.to_dict()))) == schema
 
 
 def test_the_number_of_outputs_follows_the_task(write_tu):

@@ -203,6 +203,19 @@ def test_columns_chosen_by_name_are_chosen_again_under_like(tables, weighted_edg
         load(tables(nodes.replace("B", "c"), edges), like=data)
 
 
+def test_one_word_among_numbered_categories_is_the_only_unknown_one(tables):
+    def read(kind, **options):
+        nodes = f"id,kind,label|Bo,6,a|NA,8,b|Cy,{kind},a"
+        return load(tables(nodes, "from,to|Bo,NA"), node_labels="kind", **options)
+
+    with pytest.raises(InputError, match="Node 'Cy' has the node label 'other'"):
+        read("other", like=read(6))
+    with pytest.warns(UserWarning, match="1 of 3 nodes"):
+        new = read("other", like=read(6), ignore_unknown_node_labels=True)
+    assert new.graphs.nodes.tolist() == [[1, 0], [0, 1], [0, 0]]
+    assert read(8, like=read("other")).graphs.nodes.argmax(axis=1).tolist() == [0, 1, 1]
+
+
 def test_feature_pairs_keep_the_columns_of_training(tables):
     data = load(tables(features=PAIRS))
     with pytest.warns(UserWarning, match="training did not see.*'green'"):

@@ -2,6 +2,7 @@ import json
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -188,16 +189,19 @@ def test_classes_are_not_compared_with_targets_that_were_loaded_as_real():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("loss", ["squared", absolute])
-def test_two_numbers_stay_two_classes_with_a_warning_until_that_is_confirmed(loss):
+def test_a_loss_of_the_residual_trains_on_two_numbers_unless_they_are_declared_classes(loss):
     data = single_nodes([10, 350])
-    for build in (lambda: linear(data, loss), lambda: linear(data, "logistic").replace(loss=loss)):
-        with pytest.warns(UserWarning, match="10 and 350 .* two classes.*regression=True"):
-            problem = build()
-        assert problem.replace(counts=[1, 2]).labels.tolist() == [-1, 1]
-    clear = [single_nodes([-1, 1]), single_nodes(["no", "yes"])]
+    for problem in (linear(data, loss), linear(data, "logistic").replace(loss=loss)):
+        assert problem.labels.tolist() == problem.labels_of(data).tolist() == [10, 350]
+    clear = [single_nodes([-1, 1]), single_nodes(["no", "yes"]), single_nodes([False, True])]
     for classes in (*clear, data.select_classes(10, 350), data.one_vs_rest(350)):
         assert linear(classes, loss).labels.tolist() == [-1, 1]
-    assert linear(single_nodes([10, 350], regression=True), loss).labels.tolist() == [10, 350]
+
+
+def test_a_loss_of_the_margin_takes_two_numbers_as_classes():
+    with pytest.warns(UserWarning, match="10 and 350 .* two classes.*regression=True"):
+        problem = linear(single_nodes([10, 350]), lambda f, y: jnp.exp(-y * f))
+    assert problem.labels.tolist() == [-1, 1]
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,14 @@ import jax
 import numpy as np
 import pytest
 
-import mfgnn as mf
 from mfgnn.report import tables
-from mfgnn.report.predictions import id_columns, label_columns, prediction_columns
+from mfgnn.report.predictions import (
+    id_columns,
+    label_columns,
+    prediction_columns,
+    set_columns,
+    split_record,
+)
 from mfgnn.report.splits import choose_split, split_into_folds, split_with_test_data
 from mfgnn.selection.report import evaluate
 from tests.report.examples import nodes, problem_of
@@ -29,7 +34,7 @@ def test_the_text_of_users_is_no_formula_in_any_chunk(monkeypatch):
     columns = [
         *id_columns(data),
         *label_columns(data, data.schema),
-        *prediction_columns(outputs, data.schema, mf.Logistic()),
+        *prediction_columns(outputs, dataclasses.replace(data.schema, loss="softmax")),
     ]
     chunks = list(tables.csv_chunks(columns))
     assert len(chunks) == 4
@@ -42,7 +47,7 @@ def test_the_text_of_users_is_no_formula_in_any_chunk(monkeypatch):
 
 
 def test_an_unknown_loss_gives_scores_in_place_of_probabilities():
-    columns = dict(prediction_columns(np.eye(3)[::-1], nodes([4, 5, 6]).schema, None))
+    columns = dict(prediction_columns(np.eye(3)[::-1], nodes([4, 5, 6]).schema))
     assert list(columns) == ["prediction", "score of 4", "score of 5", "score of 6"]
     assert columns["prediction"].tolist() == [6, 5, 4]
 
@@ -50,7 +55,7 @@ def test_an_unknown_loss_gives_scores_in_place_of_probabilities():
 def test_each_target_has_its_columns_and_a_missing_one_is_empty():
     data = nodes([[0.5, np.nan], [np.nan, -2.0]])
     columns = label_columns(data, data.schema)
-    columns += prediction_columns(np.array([[1.0, 2.0], [3.0, 4.0]]), data.schema, mf.Squared())
+    columns += prediction_columns(np.array([[1.0, 2.0], [3.0, 4.0]]), data.schema)
     assert "".join(tables.csv_chunks(columns)).splitlines() == [
         "label of target 1,label of target 2,prediction of target 1,prediction of target 2",
         "0.5,,1.0,2.0",
@@ -109,3 +114,14 @@ def test_a_test_set_in_other_files_follows_the_training_rows(labels, accuracy):
         *(("7", "train"), ("8", "")),
         *(("0", "test"), ("1", "test"), ("2", "test")),
     ]
+
+
+def test_a_model_names_the_parts_that_it_had_and_not_those_of_the_files():
+    whole = nodes([0, 1] * 4)
+    split = choose_split(whole, 0.5, default=1, key=jax.random.key(0))
+    record = split_record(split, whole.schema)
+    other_split = dataclasses.replace(whole, splits={"test": np.arange(8)})
+    [(_, names)] = set_columns(other_split, record)
+    assert np.flatnonzero(names == "train").tolist() == sorted(split.parts["train"])
+    assert set(names) == {"train", "test"}
+    assert set_columns(nodes([0, 1] * 5), record) == set_columns(whole, {}) == []

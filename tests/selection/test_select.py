@@ -121,7 +121,12 @@ def test_only_a_promising_trial_is_solved_in_full(monkeypatch, status, error, ri
     pools = []
     monkeypatch.setattr(selecting, "_solve", solve)
     solved = selecting._solve_if_better(
-        None, 0.5, max_points=2**17, num_particles=None, max_moves=32, tolerance=0.05
+        mf.Problem(TRAIN[0], mf.GCN(), 1.0),
+        0.5,
+        max_points=2**17,
+        num_particles=None,
+        max_moves=32,
+        tolerance=0.05,
     )
     assert pools == [2**14, 2**17][: len(methods)] and solved.candidate.method == methods[-1]
 

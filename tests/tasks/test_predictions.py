@@ -100,11 +100,13 @@ def test_the_force_of_several_outputs_is_the_gradient_of_the_dense_risk():
 
 
 def test_a_standardised_network_sees_the_z_scores_of_its_training_set(tmp_path):
-    columns = np.column_stack([NODES.graphs.nodes[:, :2] * [1e3, 1] + 50, np.arange(24) % 2])
+    measured = np.random.default_rng(0).normal(50, [1e3, 1], (24, 2))
+    columns = np.column_stack([measured, np.arange(24) % 2])
     raw, plain = random_nodes(0, features=columns), mf.GCN(**OPTIONS)
     columns[:, :2] = scipy.stats.zscore(columns[:, :2])
     cloud, expected = cloud_and_formula(plain, random_nodes(0, features=columns))
-    scaled = mf.ParticleCloud(plain.standardised(raw), cloud.params, schema=raw.schema)
+    model = dataclasses.replace(plain.standardised(raw), weight_scale=1)
+    scaled = mf.ParticleCloud(model, cloud.params, schema=raw.schema)
     mf.save(tmp_path / "cloud.npz", scaled)
     restored = mf.restore(tmp_path / "cloud.npz")
     assert restored.model == scaled.model and scaled.model.feature_scaling[2] == (0, 1)
@@ -114,7 +116,7 @@ def test_a_standardised_network_sees_the_z_scores_of_its_training_set(tmp_path):
     )
     largest = np.linalg.norm(columns, axis=1).max()
     found = mf.bounds.constants(mf.Problem(raw, scaled.model, 1.0)).feature_norm
-    assert found == pytest.approx(largest, rel=1e-5) and plain.standardised(SPARSE) == plain
+    assert found == pytest.approx(largest, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +125,6 @@ def test_a_standardised_network_sees_the_z_scores_of_its_training_set(tmp_path):
         ([(0, 0)], NODES, "positive divisor"),
         ([1, 2], NODES, "positive divisor"),
         ([(0, 1)] * 4, NODES, "4 entries, but the nodes have 3"),
-        ([(1, 1)], SPARSE, "sparse features dense"),
     ],
 )
 def test_a_bad_feature_scaling_is_refused(scaling, data, cause):

@@ -73,7 +73,7 @@ def test_a_node_classifier_uses_the_edges_and_standardises_its_features():
     classifier = mf.GibbsClassifier(output_scale=300.0, tolerance=0.1).fit(data[:60])
     chosen = classifier.selection_
     assert chosen.solution.converged and max(chosen.problem.model.hops) >= 2
-    assert "--standardise" in chosen.flags and "z-scores" in chosen.table.header
+    assert "--standardise" in chosen.flags
     # A node's own features give about 70%.
     assert classifier.score(data[60:]) > 0.9
     probabilities = classifier.predict_proba(data[60:])

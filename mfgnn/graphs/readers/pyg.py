@@ -33,7 +33,7 @@ def read_graphs(
     graphs: Iterable[Any], labels: Any, categorical: Categorical, options: Options
 ) -> RawGraphs:
     """See `GraphDataset.from_pyg`."""
-    items, schema = _data_objects(graphs), _schema(options)
+    items, schema = data_objects(graphs), _schema(options)
     raw = _read(items, categorical, schema, node_task=False)
     if labels is None and (values := all_or_none(_field(items, "y"), "y")) is not None:
         rows = [len(np.atleast_1d(value)) for value in values]
@@ -52,7 +52,7 @@ def read_nodes(
     data: Any, labels: Any, split: int, categorical: Categorical, options: Options
 ) -> RawGraphs:
     """See `NodeDataset.from_pyg`."""
-    items = _data_objects([data] if hasattr(data, "edge_index") and _is_single(data) else data)
+    items = data_objects([data] if hasattr(data, "edge_index") and _is_single(data) else data)
     if len(items) != 1:
         raise InputError(
             f"A node task takes one Data object, not {len(items):,}. For a label on each graph, "
@@ -85,7 +85,7 @@ def _is_single(data: Any) -> bool:
     return (hasattr(data, "num_nodes") and hasattr(data, "keys")) or not np.iterable(data)
 
 
-def _data_objects(graphs: Any) -> list[Any]:
+def data_objects(graphs: Any) -> list[Any]:
     """The single graphs in a graph, a batch, a list of those, a data set or a loader."""
     sampler = getattr(graphs, "sampler", None)
     if type(sampler).__name__ in _SAMPLERS and graphs.batch_size:
