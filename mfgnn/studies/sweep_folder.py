@@ -3,13 +3,16 @@
 Every file is written atomically and jobs write different cells, so no lock is needed.
 """
 
+import ast
 import dataclasses
 import hashlib
+import inspect
 import io
 import json
 import os
+import textwrap
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +90,24 @@ class SweepFolder:
         if json.dumps(saved["axes"]) != json.dumps(axes):
             write_text(self._plan_path, text, overwrite=True)
 
+    def check_function(self, function: Callable[..., Any], *, accept_edits: bool) -> None:
+        """Records the function's source, and refuses an edit once it has computed a cell."""
+        function = inspect.unwrap(getattr(function, "func", function))
+        name, digest = getattr(function, "__name__", ""), _source_digest(function)
+        # The library's own functions change with its releases.
+        if digest is None or str(function.__module__).startswith("mfgnn."):
+            return
+        path = self.path / f"function-{name}.sha256"
+        if path.is_file() and not accept_edits:
+            if path.read_text("ascii") == digest:
+                return
+            if not all(cell.failure for cell in self.cells().values()):
+                raise InputError(
+                    f"{name} has been edited since it computed the cells in {self.path}. Use a new "
+                    "folder, or keep the finished cells with retry_failed=True."
+                )
+        write_text(path, digest, overwrite=True)
+
     def save(self, cells: Sequence[Cell]) -> None:
         """Writes the cells of one call as one file, so that a kill cannot split a batch."""
         records = []
@@ -141,6 +162,17 @@ class SweepFolder:
             name, priority = point_id(cell.point), (not cell.failure, content["time"])
             if priority >= self._priorities.get(name, priority):
                 self._cells[name], self._priorities[name] = cell, priority
+
+
+def _source_digest(function: Callable[..., Any]) -> str | None:
+    """Of the code without its comments and layout; None for a lambda, or without a source."""
+    try:
+        [definition] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    except (OSError, TypeError, SyntaxError, ValueError):
+        return None
+    if function.__name__ == "<lambda>":
+        return None
+    return hashlib.sha256(ast.unparse(definition).encode()).hexdigest()
 
 
 def _plan_differences(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> Iterator[str]:

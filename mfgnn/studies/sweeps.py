@@ -75,7 +75,8 @@ def sweep(
         batch_size: The maximum number of values in one call; by default, all of them.
         share: ``(index, count)``, to compute only one of ``count`` shards of the grid, numbered
             from 0. The jobs may use one folder at the same time.
-        retry_failed: Whether to compute the failed cells again.
+        retry_failed: Whether to compute the failed cells again, with an ``fn`` that may have been
+            edited since.
         progress: Whether to show progress on stderr.
 
     Returns:
@@ -84,7 +85,8 @@ def sweep(
         error messages.
 
     Raises:
-        ValueError: If ``out`` holds a sweep with other axis names, settings or key.
+        ValueError: If ``out`` holds a sweep with other axis names, settings or key, or with
+            cells from before an edit of ``fn``.
 
     Warns:
         UserWarning: If any cell has failed.
@@ -115,6 +117,7 @@ def sweep(
 
     folder = SweepFolder(out)
     folder.initialize(checked, settings or {}, jax.random.key_data(base).tolist())
+    folder.check_function(fn, accept_edits=retry_failed)
     saved = folder.cells()
     known = fail_incompatible([saved.get(point_id(p)) for p in grid_points(checked)])
     finished = {point_id(c.point) for c in known if c and not (retry_failed and c.failure)}

@@ -181,3 +181,16 @@ def test_a_sweep_killed_at_a_random_moment_gives_the_same_numbers(tmp_path, seed
     assert (open_sweep(out)["cell_status"] == "missing").any()
     main = runpy.run_path(str(script))["main"]
     xarray.testing.assert_identical(main(out), main(tmp_path / "alone"))
+
+
+def test_cells_from_before_an_edit_of_the_function_are_not_reused_unasked(tmp_path):
+    def run(body, **options):
+        script = tmp_path / f"{len(body)}.py"
+        script.write_text(f"def measure(a):\n    {body}\n")
+        function = runpy.run_path(str(script))["measure"]
+        return sweep(function, {"a": [1]}, out=tmp_path / "out", **options)["b"].item()
+
+    assert run("return {'b': a}") == run('return {"b": a}  # the same') == 1
+    with pytest.raises(ValueError, match="measure has been edited"):
+        run("return {'b': 2 * a}")
+    assert run("return {'b': 2 * a}", retry_failed=True) == run("return {'b': 2 * a}") == 1
