@@ -189,13 +189,6 @@ def single_threaded_blas() -> Iterator[None]:
         yield
 
 
-def blas_with_a_core_to_spare() -> contextlib.AbstractContextManager:
-    """For products beside a busy thread, which would hold up the share of one of their threads."""
-    pools = _thread_pools().select(user_api="blas")
-    threads = max((pool["num_threads"] for pool in pools.info()), default=1)
-    return pools.limit(limits=max(threads - 1, 1))
-
-
 @functools.cache
 def _thread_pools() -> threadpoolctl.ThreadpoolController:
     # SciPy has a BLAS of its own, and a controller finds only those that are loaded.

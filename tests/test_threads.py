@@ -4,12 +4,15 @@ import os
 import subprocess
 import sys
 
+import jax
 import pytest
 import scipy.linalg  # noqa: F401
 import threadpoolctl
 
+import mfgnn as mf
 from mfgnn.cli import commands
 from mfgnn.cli.main import main
+from mfgnn.progress import Progress
 
 
 def threads():
@@ -30,6 +33,22 @@ def test_a_command_has_one_thread(two_threads, monkeypatch):
     seen = []
     monkeypatch.setattr(commands.Info, "execute", lambda _: seen.append(threads()))
     assert main(["info", "--no-compilation-cache"]) == 0 and seen == [{1}]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda data: mf.select_model(data, key=jax.random.key(0)),
+        lambda data: mf.solve_gibbs(mf.Problem(data, mf.GCN(), 1.0)),
+    ],
+)
+def test_so_do_a_fit_and_a_solve_from_python(work, small, two_threads, monkeypatch):
+    def report(_):
+        raise RuntimeError(threads())
+
+    monkeypatch.setattr(Progress, "__enter__", report)
+    with pytest.raises(RuntimeError, match=r"^\{1\}$"):
+        work(small)
 
 
 LOADED_LATER = """

@@ -251,15 +251,13 @@ class ProblemOptions(DataOptions):
     @contextlib.contextmanager
     def in_background(self, task: Callable[[], Any]) -> Iterator[Callable[[], Any]]:
         """Works on the files of ``--out`` beside the block. It gives a function for the result."""
-        from mfgnn.arrays import blas_with_a_core_to_spare
-
         if self.out is None:
             yield task
             return
         # By default the block would wait 5 ms for the interpreter after every call of NumPy.
         interval = sys.getswitchinterval()
         sys.setswitchinterval(1e-4)
-        with blas_with_a_core_to_spare(), ThreadPoolExecutor(1) as pool:
+        with ThreadPoolExecutor(1) as pool:
             future = pool.submit(task)
             pool.submit(sys.setswitchinterval, interval)
             yield future.result

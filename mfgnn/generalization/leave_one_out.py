@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from mfgnn.arguments import count, optional, positive_finite, random_key
+from mfgnn.arrays import single_threaded_blas
 from mfgnn.errors import InputError
 from mfgnn.generalization.assumptions import (
     Bound,
@@ -93,6 +94,7 @@ class LeaveOneOutBound(Bound):
         return [f"Leave-one-out risk ≤ {self.risk:.4g}{error}."] * math.isfinite(self.value)
 
 
+@single_threaded_blas()
 def leave_one_out(
     problem: Problem,
     measure: Measure,

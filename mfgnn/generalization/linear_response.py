@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from mfgnn.arrays import namespace, take
+from mfgnn.arrays import namespace, single_threaded_blas, take
 from mfgnn.embedding.base import expand_outputs, squeeze_outputs
 from mfgnn.embedding.skeleton import compress
 from mfgnn.errors import warn
@@ -84,6 +84,7 @@ class LinearResponse(Estimate):
     accuracy: float | None = None
 
 
+@single_threaded_blas()
 def linear_response(problem: Problem, measure: Measure) -> LinearResponse:
     """Estimates the leave-one-out gap of a Gibbs measure, to first order in one graph's weight.
 

@@ -15,6 +15,7 @@ import scipy
 import scipy.special
 
 from mfgnn.arguments import count, random_key
+from mfgnn.arrays import single_threaded_blas
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import embed
 from mfgnn.embedding.one_off import host_outputs
@@ -148,6 +149,7 @@ class PacBayesBound(Bound):
         ]
 
 
+@single_threaded_blas()
 def pac_bayes(
     problem: Problem,
     *,

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mfgnn.arguments import count, optional
-from mfgnn.arrays import float64_device, pytree, take, to_host
+from mfgnn.arrays import float64_device, pytree, single_threaded_blas, take, to_host
 from mfgnn.compilation import Program
 from mfgnn.embedding.devices import count_devices, flatten_mesh, gather, map_particles
 from mfgnn.errors import InputError
@@ -80,6 +80,7 @@ Statistic: TypeAlias = Callable[[Batch, Fit], Iterable[Any]]
 """What an estimator keeps of a batch of fits: one result for each variant."""
 
 
+@single_threaded_blas()
 def refit(
     make_batch: Callable[[Sequence[int]], Batch],
     statistics: Sequence[Statistic],
@@ -127,6 +128,7 @@ def fit_once(learner: Learner, problem: Problem, key: jax.Array) -> Fit:
         return take(to_host(_fit(learner, prepared, fields, key[None])), 0)
 
 
+@single_threaded_blas()
 def tuned(learner: Learner, problem: Problem, key: jax.Array) -> Learner:
     """`Learner.tune`, for a learner that a user gave."""
     if not isinstance(learner, Learner):

@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mfgnn.arguments import choose, count, optional, positive, positive_finite, random_key
+from mfgnn.arrays import single_threaded_blas
 from mfgnn.embedding.devices import flatten_mesh
 from mfgnn.embedding.matrices import HostMatrix, require_factors
 from mfgnn.errors import InputError, warn
@@ -45,6 +46,7 @@ _MAX_PRODUCTS = 2**10
 _FINAL = tuple(map(str, (Status.CONVERGED, Status.DIVERGED, Status.UNFINISHED)))
 
 
+@single_threaded_blas()
 def solve_gibbs(
     problem: Problem,
     *,
@@ -136,6 +138,7 @@ def solve_gibbs(
     return solution
 
 
+@single_threaded_blas()
 def gibbs_path(
     problem: Problem,
     alphas: Iterable[float],

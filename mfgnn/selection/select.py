@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mfgnn.arguments import choose, count, optional, positive, random_key
+from mfgnn.arrays import single_threaded_blas
 from mfgnn.errors import InputError, warn
 from mfgnn.generalization.linear_response import LinearResponse, linear_response
 from mfgnn.gibbs.measure import GibbsMeasure, numpy_generator
@@ -89,6 +90,7 @@ class Selection:
         return f"Selection({self.problem.model}, alpha={self.problem.alpha:g})"
 
 
+@single_threaded_blas()
 def select_model(
     data: Dataset,
     *,
