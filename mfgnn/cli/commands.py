@@ -115,7 +115,12 @@ class Run(TestSetOptions):
         if jax.process_index() > 0:
             return
         report = evaluate_run(problem, run, split)
-        with self.in_background(lambda: figure_files("report", report.figure())) as files:
+
+        def render() -> dict[str, bytes]:
+            _check_saved(run, self._dynamics()["checkpoint"].expanduser())
+            return figure_files("report", report.figure())
+
+        with self.in_background(render) as files:
             self.publish(report.tables(), problem, split, report.summary(), files)
 
     def _split(self, data: "Dataset", key: Any) -> "Split":
@@ -395,6 +400,18 @@ class Info(DataOptions):
         from mfgnn.report.data import data_table
 
         data_table(data := self.load(), self.network(data)).print()
+
+
+def _check_saved(run: "mf.Run", checkpoint: Path) -> None:
+    """A run goes on when its checkpoint fails, but no summary may stand beside an older model."""
+    import numpy as np
+
+    saved = mf.restore(checkpoint).measure.params if checkpoint.exists() else ()
+    if not np.array_equal(saved, run.measure.params):
+        raise InputError(
+            f"{checkpoint} could not be written, so no results were saved. Make room, and repeat "
+            "the command."
+        )
 
 
 def _split_for_gap(data: "Dataset", fraction: float | None, key: Any) -> "Split":

@@ -1,5 +1,6 @@
 """`mfgnn run` and `mfgnn info`, from the flags to the files."""
 
+import errno
 import io
 import json
 import signal
@@ -13,6 +14,7 @@ import pytest
 import mfgnn as mf
 from mfgnn.cli import results
 from mfgnn.cli.main import main
+from mfgnn.dynamics import checkpoints
 from mfgnn.storage.atomic import file_lock
 
 SMALL = ["--particles", "64", "--quiet"]
@@ -68,6 +70,18 @@ def test_the_summary_is_what_the_library_gives_and_is_not_overwritten(paths, tmp
     assert json.loads((out / "summary.json").read_text()) == summary
     assert main([*command, "--alpha", "5", "--overwrite"]) == 0
     assert json.loads((out / "summary.json").read_text())["train_risk"] > train_risk
+
+
+def test_no_summary_is_written_beside_the_model_of_an_earlier_run(paths, tmp_path, monkeypatch):
+    def full_disk(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    command = ["run", paths, *SMALL, "--steps", "20", "--out", str(out := tmp_path / "out")]
+    assert main(command) == 0
+    before = {path: path.read_bytes() for path in out.iterdir()}
+    monkeypatch.setattr(checkpoints, "write_archive", full_disk)
+    assert main([*command, "--seed", "1", "--overwrite"]) == 2
+    assert {path: path.read_bytes() for path in out.iterdir()} == before
 
 
 def test_replicas_are_scored_pooled_and_one_by_one(paths, tmp_path, capsys):
