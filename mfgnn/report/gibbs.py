@@ -26,6 +26,7 @@ from mfgnn.report.scores import (
     Scores,
     accuracy_notes,
     convergence_note,
+    feature_notes,
     problem_title,
     run_title,
     score,
@@ -217,6 +218,7 @@ class GibbsReport:
         ]
         notes = [
             split.note(),
+            *feature_notes(self.problem),
             f"Exact solver: {with_flags(exact.message)}",
             convergence_note(self.run),
             "That test is of the run's time average. The next table tests its final particles.",
