@@ -482,12 +482,11 @@ def induced_measure(
             f"Expected {size} finite predictions, one for each example, and got an array of "
             f"shape {given.shape}. Of replicas, take measure[r] or measure.pooled()."
         )
-    risk, slopes, curvatures = host_risk(problem.loss, problem.labels, problem.counts)(
-        in_standard_units(problem, given).ravel()
-    )
+    outputs = in_standard_units(problem, given).ravel()
+    risk, slopes, curvatures = host_risk(problem.loss, problem.labels, problem.counts)(outputs)
 
     def tangent(predictions: np.ndarray) -> tuple[Any, Any, Any]:
-        return risk + slopes @ (predictions - given.ravel()), slopes, np.zeros_like(curvatures)
+        return risk + slopes @ (predictions - outputs), slopes, np.zeros_like(curvatures)
 
     # It is the Gibbs measure of the risk's tangent at m, whose minimum is the dual value.
     solver = AdaptiveSolver(problem, tangent, tolerance, max_points)

@@ -6,6 +6,7 @@ import pytest
 import scipy.sparse
 
 import mfgnn as mf
+from mfgnn.gibbs.quadrature import induced_measure
 
 SIZE, NUM_TRAIN, KEY = 90, 60, jax.random.key(0)
 QUICK = {"filter": "sum", "hops": (0, 1), "input_scale": 0.3, "degree_bins": 0}
@@ -156,3 +157,26 @@ def test_one_wild_node_does_not_shrink_the_features_of_the_others():
     data = mf.NodeDataset.from_arrays(edges=[(0, 1)], features=features)
     [scaling] = mf.GCN().standardised(data).feature_scaling
     assert scaling == pytest.approx((features[:-1].mean(), features[:-1].std()))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_target_scaling_is_the_problem_of_the_standardised_targets():
+    graphs = mf.CorePeriphery(num_nodes=4, num_features=1).sample(KEY, 16)
+    targets = np.random.default_rng(0).normal(size=16)
+
+    def figures(centre, divisor, scaling):
+        data = graphs.with_labels(centre + divisor * targets)
+        problem = mf.Problem(data[:12], mf.GCN(target_scaling=scaling), 5.0, loss="squared")
+        exact = mf.solve_gibbs(problem, progress=False)
+        cloud = mf.simulate(problem, init=exact, num_particles=64, num_steps=10, key=KEY).measure
+        induced = induced_measure(problem, cloud)
+        distances = mf.diagnostics.diagnose(problem, cloud, exact, key=KEY, only="prediction_error")
+        return [
+            *(np.r_[exact.predictions, induced.predictions] - centre) / divisor,
+            *(exact.objective, induced.dual_value, distances["prediction_error"].value),
+            mf.gap.holdout(problem, exact.measure, data[12:]).value,
+            mf.bounds.rademacher_kl(problem, cloud).value,
+            mf.bounds.leave_one_out(problem, exact.measure, progress=False).value,
+        ]
+
+    np.testing.assert_allclose(figures(1e6, 30, [(1e6, 30)]), figures(0, 1, ()), atol=1e-4)
