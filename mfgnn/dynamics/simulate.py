@@ -150,7 +150,7 @@ def simulate(
         max_averaged_bytes=max_averaged_bytes,
     )
     key, mesh = random_key(key), flatten_mesh(mesh)
-    with jax.set_mesh(None), contextlib.ExitStack() as stack:
+    with jax.set_mesh(None), contextlib.ExitStack() as stack, single_threaded_blas():
         start = plan_start(problem, init, num_particles, num_replicas, key)
         if checkpoint is not None:
             lock = file_lock(check_target(checkpoint, overwrite=True))
@@ -180,8 +180,7 @@ def _run_to_end(simulation: Simulation, files: Checkpoints | None, bar: Progress
             simulation.begin()
         forecast = Forecast(simulation, bar)
         while not simulation.done:
-            with single_threaded_blas():
-                simulation.advance()
+            simulation.advance()
             forecast.update()
             signal = pending_signal()
             saved = files and (signal or files.is_due or simulation.done) and files.save()
