@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import mfgnn as mf
 from mfgnn.arguments import choose, count, positive
 from mfgnn.cli.options import (
+    FIT_TOLERANCE,
     CommandOptions,
     DataOptions,
     ProblemOptions,
@@ -32,8 +33,6 @@ if TYPE_CHECKING:
     from mfgnn.studies.reproduction import Grid
 
 _TRAIN_FRACTION = 0.7
-# That of `mfgnn fit`, which chooses models as stiff as particles can resolve at it.
-_COARSE_TOLERANCE = 0.05
 _REDRAW_FLAGS = ("out", "quiet", "traceback", "no_compilation_cache")
 _INTEGRATORS = {
     "baoab": "BAOAB",
@@ -221,7 +220,7 @@ class Gibbs(ProblemOptions):
             exact = solve(method=self.method, tolerance=self.tolerance)
             is_noisy = exact.method == "particles" and exact.status == "imprecise"
             if is_noisy and self.tolerance is None:
-                exact = solve(method="particles", tolerance=_COARSE_TOLERANCE)
+                exact = solve(method="particles", tolerance=FIT_TOLERANCE)
         if not exact.converged:
             raise InputError(with_flags(exact.message))
         report = measure_convergence(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tyro
 
 import mfgnn as mf
-from mfgnn.cli.options import ReadingOptions, TestSetOptions, figure_files, load_like
+from mfgnn.cli.options import FIT_TOLERANCE, ReadingOptions, TestSetOptions, figure_files, load_like
 from mfgnn.errors import InputError
 from mfgnn.progress import notify
 from mfgnn.storage.atomic import encode
@@ -68,7 +68,7 @@ class Fit(TestSetOptions):
     """Draw the split without regard to the classes, as the proof of the PAC-Bayes bound needs."""
     folds: int | None = None
     """Cross-validate the whole procedure in this many folds, and then fit all the examples."""
-    tolerance: float = 0.05
+    tolerance: float = FIT_TOLERANCE
     """The error that the solver may leave in a prediction, relative to the largest."""
     max_points: int | None = None
     """The most neurons in the fitted model. More, or a larger tolerance, allow a closer fit."""
@@ -76,6 +76,8 @@ class Fit(TestSetOptions):
     """The particles that the solver moves; by default 4,096, and more where needed."""
     max_moves: int = 32
     """The maximum number of moves of the solver's particles between two values of α."""
+    max_work: float | None = None
+    """The maximum number of multiplications in one solve; by default 1e12, more on large data."""
     no_bounds: bool = False
     """Leave out the bounds on the gap and the 0-1 error, which can take as long as the fit."""
     delta: float = 0.05
@@ -157,6 +159,7 @@ class Fit(TestSetOptions):
             max_points=self.max_points,
             num_particles=self.particles,
             max_moves=self.max_moves,
+            max_work=self.max_work,
             mesh=mesh,
             progress=not self.quiet,
             **fixed,

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from mfgnn.report.tables import Table
 
 SUMMARY_VERSION = 1
+# `mfgnn fit` chooses models as stiff as particles can resolve at this tolerance.
+FIT_TOLERANCE = 0.05
 _DRAWING_MODULES = (
     "matplotlib.figure",
     "matplotlib.backends.backend_agg",

@@ -23,7 +23,7 @@ from mfgnn.report.tables import Table
 _MIN_ACCURACY_GAIN = 0.01
 _TRY_FIT = "mfgnn fit searches for a model that learns, and prints the flags that give it."
 _ARGUMENT = re.compile(
-    r"\b(?:num_(steps|particles|replicas)|(max_(?:steps|points|averaged|moves)|(?:step|batch)_size))\b(=)?"
+    r"\b(?:num_(steps|particles|replicas)|(max_(?:steps|points|averaged|moves|work)|(?:step|batch)_size))\b(=)?"
 )
 # The confusion matrix is computed up to the first number of classes, and printed up to the second.
 _MAX_CONFUSION_CLASSES, MAX_LISTED_CLASSES = 256, 30

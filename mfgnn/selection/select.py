@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from mfgnn.arguments import choose, count, optional, positive, random_key
+from mfgnn.arguments import choose, count, optional, positive, positive_finite, random_key
 from mfgnn.arrays import single_threaded_blas
 from mfgnn.errors import InputError, warn
 from mfgnn.generalization.linear_response import LinearResponse, linear_response
@@ -104,6 +104,7 @@ def select_model(
     max_points: int | None = None,
     num_particles: int | None = None,
     max_moves: int = _MAX_MOVES,
+    max_work: float | None = None,
     mesh: Mesh | None = None,
     progress: bool = True,
     **fixed: Any,
@@ -136,6 +137,7 @@ def select_model(
             size of the data. More, or a larger tolerance, admit stiffer models.
         num_particles: As for `solve_gibbs`.
         max_moves: As for `solve_gibbs`.
+        max_work: As for `solve_gibbs`, for each solve.
         mesh: Devices that share the particles.
         progress: Whether to show progress on stderr.
         **fixed: Arguments of the network that are not to be chosen, such as ``hops=(0, 1)``. Unless
@@ -195,6 +197,7 @@ def select_model(
         "tolerance": tolerance,
         "num_particles": num_particles,
         "max_moves": max_moves,
+        "max_work": optional(positive_finite)("max_work", max_work),
         "max_points": screened[0].max_points,
         "mesh": mesh,
         "key": key,
