@@ -49,6 +49,31 @@ def test_an_outlier_among_the_test_graphs_changes_no_other_prediction(tmp_path):
     np.testing.assert_array_equal(found, [found[0]] * 8)
 
 
+def test_an_outlier_among_the_test_nodes_changes_no_distant_prediction():
+    found = []
+    for last in (0, 1e10):
+        features = np.append(np.random.default_rng(0).normal(size=SIZE - 1), last)
+        options = {"features": features, "labels": np.arange(SIZE) % 2, "scale": True}
+        data = mf.NodeDataset.from_arrays(edges=[(0, 12)], **options)
+        joined = mf.NodeDataset.concatenate([data[:5], data[5:12]])
+        found.append(cloud_of(joined)[1].predict(data[12:-1]))
+    assert len(np.unique(found[0])) == 7
+    np.testing.assert_array_equal(*found)
+
+
+def test_a_node_is_recognised_by_its_id_in_any_order_of_the_rows():
+    def digests(order, edges):
+        graph = networkx.Graph()
+        graph.add_nodes_from((name, {"features": ord(name) % 2}) for name in order)
+        graph.add_edges_from(edges)
+        data = mf.NodeDataset.from_networkx(graph)
+        return dict(zip(data.ids, example_digests(data), strict=True))
+
+    first = digests("abcd", ["ab", "bc"])
+    assert first == digests("dcba", ["cb", "ab"]) and len(set(first.values())) == 4
+    assert not set(first.values()) & set(digests("abcd", ["ab"]).values())
+
+
 def test_both_parts_of_a_split_have_the_scaling_of_its_training_set():
     for train, test in pairs(1e9, scale=True).folds(2, key=KEY):
         np.testing.assert_allclose(train.graphs.nodes.mean(axis=0), 0, atol=1e-6)

@@ -234,7 +234,7 @@ def fitted_features(problem: Problem) -> tuple[str, ...]:
     """The features and scalings that were fitted to examples. The proofs take them as fixed."""
     schema, targets = problem.schema, target_scaling_of(problem.model)
     if isinstance(problem.data, NodeDataset):
-        return ("target_scaling",) if targets else ()
+        return ("feature_scaling",) * bool(schema.scaling) + ("target_scaling",) * bool(targets)
     # A built-in network ignores a column that is zero, but a box prior's M counts the columns.
     counts_columns = problem.prior.walls is not None or not _has_built_in_neuron(problem.model)
     is_scaled = schema.scaling or _feature_scaling(problem.model)

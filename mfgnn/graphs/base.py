@@ -32,7 +32,7 @@ class Dataset(abc.ABC):
         positions: The position of each example in the source, from 0, or None.
         sampling: ``"stratified"`` for a part of a stratified split, and ``"given"`` for the
             training part of a split in the source. The bounds take neither as an i.i.d. sample.
-        unscaled: The attributes of graphs before ``scale=True``.
+        unscaled: The attributes of all nodes before ``scale=True``.
     """
 
     example_name: ClassVar[str]
@@ -80,7 +80,7 @@ class Dataset(abc.ABC):
         """
         indices = _as_indices(selection, len(self), self.example_name)
         unscaled, sampling = self.unscaled, self.sampling
-        if unscaled is not None:
+        if unscaled is not None and not self.schema.node_task:
             rows = batches.node_rows(self.graphs, indices)
             unscaled = unscaled._replace(attributes=unscaled.attributes[rows])
         if len(train := self.splits.get("train", ())) < len(self) and np.isin(indices, train).all():
@@ -247,13 +247,13 @@ class Dataset(abc.ABC):
         drawn = with_fixed_scaling(self)[numpy_rng(key).integers(len(self), size=size)]
         return dataclasses.replace(drawn, sampling="random")
 
-    def with_labels(self, labels: Any, *, regression: bool = False) -> Self:
+    def with_labels(self, labels: Any, *, regression: bool | None = None) -> Self:
         """Replaces the labels.
 
         Args:
             labels: One raw class, real target or row of real targets for each example. NaN, None,
                 pandas' NA and masked entries are missing labels.
-            regression: Whether integer labels are real-valued targets and not classes.
+            regression: Whether integer labels are real targets and not classes, as in `load`.
 
         Returns:
             The same examples with these labels, and with the classes found among them.
@@ -326,7 +326,8 @@ class Dataset(abc.ABC):
         unscaled = None
         if len(kept := [part.unscaled for part in parts if part.unscaled]) == len(parts):
             attributes, are_borrowed = zip(*kept, strict=True)
-            unscaled = Unscaled(np.concatenate(attributes), all(are_borrowed))
+            joined = attributes[0] if schema.node_task else np.concatenate(attributes)
+            unscaled = Unscaled(joined, all(are_borrowed))
         return cls(
             labels=np.concatenate([part.labels for part in parts]),
             raw_labels=targets.concatenate_raw([part.raw_labels for part in parts]),
@@ -368,6 +369,11 @@ class Dataset(abc.ABC):
         parts = reindex(self.splits, kept)
         return dataclasses.replace(self[kept], splits=parts, sampling=self.sampling)
 
+    @property
+    def _own_nodes(self) -> np.ndarray | slice:
+        """The nodes that belong to the examples."""
+        return slice(None)
+
     def _hashed_arrays(self) -> list[np.ndarray]:
         return [*batches.defining_arrays(self.graphs), self.labels]
 
@@ -385,21 +391,21 @@ def with_numeric_targets(data: _Data) -> _Data:
 
 
 def for_training(data: _Data) -> _Data:
-    """The graphs with the scaling of ``scale=True`` fitted to them alone, unless it is borrowed."""
+    """The examples with ``scale=True`` fitted to them alone, unless its scaling is borrowed."""
     if data.unscaled is None or data.unscaled.is_borrowed:
         return data
-    return _rescaled(data, fit_scaling(data.unscaled.attributes))
+    return _rescaled(data, fit_scaling(data.unscaled.attributes[data._own_nodes]))
 
 
 def with_fixed_scaling(data: _Data) -> _Data:
-    """The graphs with a scaling that `for_training` keeps, for them and for their subsets."""
+    """The examples with a scaling that `for_training` keeps, for them and for their subsets."""
     if data.unscaled is None or data.unscaled.is_borrowed:
         return data
     return dataclasses.replace(data, unscaled=data.unscaled._replace(is_borrowed=True))
 
 
 def scaled_like(data: _Data, schema: Schema) -> _Data:
-    """The graphs under the scaling of a schema, if both have the same scaled attributes."""
+    """The examples under the scaling of a schema, if both have the same scaled attributes."""
     is_alike = schema.scaling and schema.attributes == data.schema.attributes
     return _rescaled(data, schema.scaling) if is_alike else data
 

@@ -1,8 +1,8 @@
 """A 64-bit hash of each example, by which it is recognised in other data. Models store them."""
 
-import hashlib
-
+import jraph
 import numpy as np
+import scipy.sparse
 
 from mfgnn.graphs import batches
 from mfgnn.graphs.base import Dataset
@@ -13,25 +13,32 @@ _ROUNDS = 8
 
 
 def example_digests(data: Dataset) -> np.ndarray:
-    """Of a node, its place in its graph. Of a graph, its features, edges and weights.
+    """Of a graph, its features, edges and weights. Of a node, its id and its graph.
 
-    The latter is the Weisfeiler–Lehman hash, which does not depend on the order of the nodes.
+    That of a graph is its Weisfeiler–Lehman hash, which does not depend on the order of the nodes.
     """
-    graphs = data.graphs
-    if isinstance(data, NodeDataset):
-        whole = hashlib.sha256()
-        for array in batches.defining_arrays(graphs):
-            whole.update(np.ascontiguousarray(array).data)
-        return combine(np.frombuffer(whole.digest(), "<u8", 1), data.indices)
-    words = np.ascontiguousarray(graphs.nodes).view(np.uint32)
-    factors = _mix(np.arange(words.shape[1], dtype=np.uint64))
-    colours = _mix(np.einsum("ij,j->i", words, factors, dtype=np.uint64))
-    weights = batches.weights_or_ones(graphs).view(np.uint32)
+    if not isinstance(data, NodeDataset):
+        return _graph_digests(data.graphs, _ROUNDS)
+    ids = np.asarray(data.ids, str)
+    return combine(_graph_digests(data.graphs, 1), _row_digests(ids[:, None]))
+
+
+def _graph_digests(graphs: jraph.GraphsTuple, rounds: int) -> np.ndarray:
+    colours, weights = _row_digests(graphs.nodes), batches.weights_or_ones(graphs).view(np.uint32)
     degrees = np.bincount(graphs.senders, minlength=len(colours))
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         messages = _mix(colours[graphs.receivers] + weights)
         colours = combine(colours, _sums_of_runs(messages, degrees))
     return _sums_of_runs(colours, graphs.n_node)
+
+
+def _row_digests(rows: np.ndarray | scipy.sparse.csr_array) -> np.ndarray:
+    if not isinstance(rows, np.ndarray):
+        entries = combine(_row_digests(rows.data[:, None]), rows.indices)
+        return _sums_of_runs(entries, np.diff(rows.indptr))
+    words = np.ascontiguousarray(rows).view(np.uint32)
+    factors = _mix(np.arange(words.shape[1], dtype=np.uint64))
+    return _mix(np.einsum("ij,j->i", words, factors, dtype=np.uint64))
 
 
 def occur_in(digests: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -94,8 +94,8 @@ def load(
         classes: Two raw classes to keep, of which the larger becomes +1.
         one_vs_rest: A raw class that becomes +1, while all others become −1.
         regression: Whether integer labels are real-valued targets and not classes. By default they
-            are classes, but more than ten different ones in a table, GraphML or GML are targets
-            if they are plainly a quantity, and an error if they may be either.
+            are classes, but more than ten different ones that are plainly a quantity are targets,
+            except in TU and DGCNN files. In a table, GraphML or GML, doubtful ones are an error.
         drop_empty: Whether to drop graphs with no nodes, which are otherwise an error.
         ignore_edge_weights: Whether to give every edge the weight 1.
         ignore_unknown_node_labels: Whether a node label that ``like`` has no column for gives zeros
@@ -210,6 +210,9 @@ def load(
             **choices,
         )
         raw = _read(reader, found, options)
+        if reader not in (ogb, npz):
+            # The format, or else the reader, has told classes from quantities.
+            regression = bool(regression)
         if reader not in (tu, dgcnn):
             attributes = attributes or raw.attributes is not None
         if raw.targets is None and like is None and not ignore_labels and reader in (tu, ogb, npz):
@@ -229,7 +232,7 @@ def load(
     encoding = Options(
         like=like,
         scale=scale,
-        regression=bool(regression),
+        regression=regression,
         drop_empty=drop_empty,
         ignore_edge_weights=ignore_edge_weights,
         ignore_unknown_node_labels=ignore_unknown_node_labels,

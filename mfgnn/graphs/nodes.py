@@ -261,5 +261,9 @@ class NodeDataset(Dataset):
         indices = np.concatenate([part.indices for part in parts])
         return {"graphs": graphs, "schema": schema, "indices": indices}
 
+    @property
+    def _own_nodes(self) -> np.ndarray:
+        return self.indices
+
     def _hashed_arrays(self) -> list[np.ndarray]:
         return [*super()._hashed_arrays(), self.indices.astype(np.int64, copy=False)]

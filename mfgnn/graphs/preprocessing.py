@@ -96,7 +96,7 @@ def preprocess(
             raise InputError(weights_differ(bool(schema.weighted), raw.source))
     nodes = _encode_features(schema, raw, degrees, ignore_unknown_node_labels)
     unscaled = None
-    if schema.scaling and not raw.node_task and _match_columns(schema, raw) is schema:
+    if schema.scaling and _match_columns(schema, raw) is schema:
         unscaled = Unscaled(np.array(raw.attributes), is_borrowed=like is not None)
     features, schema = edges.encode_features(raw, simple, schema, fit=like is None)
     graphs = batches.pack(
@@ -106,7 +106,7 @@ def preprocess(
         size = np.count_nonzero(kept)
         targets = np.full((size, len(schema.targets)) if schema.targets else size, np.nan)
     elif like is None:
-        is_real = bool(regression) or raw.real_targets
+        is_real = raw.real_targets or regression
         schema = fit_classes(schema, targets, regression=is_real, names=raw.target_names)
     else:
         schema = reuse_classes(schema, targets, raw.source)
@@ -355,17 +355,22 @@ def _finite_attributes(raw: RawGraphs) -> Any:
 
 
 def _needs_double_precision(attributes: Any) -> bool:
-    """Whether float32 would round some column by more than 1e-5 of its range, as a time stamp."""
-    values = batches.stored_arrays(attributes)[0]
-    if np.can_cast(values.dtype, np.float32):
+    """Whether float32 would round some column by over 1e-5 of its spread, as a time stamp."""
+    if np.can_cast(attributes.dtype, np.float32):
         return False
-    ends = attributes.min(axis=0), attributes.max(axis=0)
-    low, high = (np.ravel(x.toarray() if scipy.sparse.issparse(x) else x) * 1.0 for x in ends)
-    if not (narrow := np.flatnonzero(np.maximum(-low, high) > 128 * (high - low))).size:
-        return False
-    values = batches.stored_arrays(attributes[:, narrow])[0]
-    is_constant = np.array_equal(low[narrow], high[narrow])
-    return not is_constant and bool(np.any(values.astype(np.float32) != values))
+    columns = np.arange(attributes.shape[1])
+    if is_sparse := scipy.sparse.issparse(attributes):
+        # In the other columns most values are 0, which is exact.
+        columns = np.flatnonzero(2 * np.bincount(attributes.indices) >= attributes.shape[0])
+    for index in columns:
+        column = attributes[:, [index]].toarray() if is_sparse else attributes[:, index]
+        rounding = np.abs(column.astype(np.float32) - column)
+        if rounding.any() and np.ptp(column):
+            # Medians, since one stray value would hide the spread of the others.
+            distances = np.abs(column - np.median(column))
+            if np.median(rounding) > 1e-5 * np.median(distances[distances > 0]):
+                return True
+    return False
 
 
 def _degree_features(degrees: np.ndarray, unit_degree: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The scaling of ``scale=True``, which is fitted to the training graphs and to no others."""
+"""The scaling of ``scale=True``, which is fitted to the training examples and to no others."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,12 @@ from mfgnn.graphs.schema import Scaling, Schema
 
 
 class Unscaled(NamedTuple):
-    """What a set of graphs keeps, so that it can take the scaling of any training set."""
+    """What a data set keeps, so that it can take the scaling of any training set."""
 
     attributes: np.ndarray
     """One row for each node, as it was given."""
     is_borrowed: bool
-    """Whether the present scaling is that of other graphs, and is to be kept in training."""
+    """Whether the present scaling is that of other examples, and is to be kept in training."""
 
 
 def fit_scaling(attributes: np.ndarray) -> Scaling:

@@ -16,6 +16,8 @@ from mfgnn.errors import InputError, warn
 from mfgnn.graphs.schema import Schema, Symbol, format_values
 
 _REST = "rest"
+# Up to this many different whole numbers are classes, however they are spread.
+FEW_CLASSES = 10
 # How spreadsheets, R and databases write a missing value. "Na" is sodium.
 _MISSING_VALUES = ("", "NA", "N/A", "n/a", "#N/A", "NULL")
 
@@ -146,8 +148,16 @@ def _as_array(values: Any, what: str) -> np.ndarray:
             f"{what} must be single numbers or strings, not lists of them that differ in length."
         ) from None
     # NumPy would turn NaN among strings into the class "nan".
-    is_text = array.dtype.kind in "US" and not isinstance(values, np.ndarray)
-    return np.asarray(values, object) if is_text else array
+    is_text = array.dtype.kind in "US"
+    # It would also turn booleans beside NaN into numbers.
+    is_mixed = (
+        array.dtype.kind == "f" and np.isnan(array).any() and isinstance(values, list | tuple)
+    )
+    return (
+        np.asarray(values, object)
+        if is_mixed or (is_text and not isinstance(values, np.ndarray))
+        else array
+    )
 
 
 def _with_missing(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
@@ -155,8 +165,17 @@ def _with_missing(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
     return np.where(missing, np.array(np.nan if is_numeric else None), values)
 
 
+def is_quantity(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether whole numbers are spread as measurements are, and as the codes of classes are not."""
+    if len(values) <= FEW_CLASSES or values.dtype.kind not in "if":
+        return False
+    is_numbered = values[0] in (0, 1) and values[-1] < 1.25 * len(values)
+    is_dense = np.ptp(values) < 4 * len(values) * np.diff(values).min()
+    return not is_numbered and (2 * len(values) > counts.sum() or (is_dense and 1 in counts))
+
+
 def fit_classes(
-    schema: Schema, raw: np.ndarray, *, regression: bool, names: Sequence[str] = ()
+    schema: Schema, raw: np.ndarray, *, regression: bool | None, names: Sequence[str] = ()
 ) -> Schema:
     """The schema with the class map of these labels. Fractions are real targets."""
     schema = dataclasses.replace(as_regression(schema), from_classes=False, targets=())
@@ -166,10 +185,14 @@ def fit_classes(
     known = known_labels(raw)
     if regression or known.dtype.kind == "f" or not known.size:
         return schema
-    classes = tuple(np.unique(known).tolist())
+    values, counts = np.unique(known, return_counts=True)
+    classes = tuple(values.tolist())
     if raw.ndim > 1:
-        is_binary = classes in ((0, 1), (-1, 1))
-        return dataclasses.replace(schema, binary_targets=classes if is_binary else ())
+        pairs = [(False, True)] if known.dtype.kind == "b" else [(0, 1), (-1, 1)]
+        pair = next((each for each in pairs if set(classes) <= set(each)), ())
+        return dataclasses.replace(schema, binary_targets=pair)
+    if regression is None and is_quantity(values, counts):
+        return dataclasses.replace(schema, from_classes=True)
     warn_if_misspelt(classes, "classes")
     if known.dtype.kind == "b":
         classes = (False, True)
@@ -285,7 +308,10 @@ def _find_class(schema: Schema, raw: np.ndarray, value: Symbol, example: str) ->
         return present[present.index(value)]
     for candidate in present:
         # A command line gives every class as text.
-        if str(candidate) == str(value).strip():
+        names = {str(candidate)}
+        if isinstance(candidate, bool):
+            names |= {str(candidate).lower(), str(int(candidate))}
+        if str(value).strip() in names:
             return candidate
     raise InputError(
         f"No {example} has the class {value!r}. Choose from {format_values(present, 30)}."

@@ -51,7 +51,7 @@ class Problem:
     Args:
         data: A `GraphDataset` or a `NodeDataset`. With a loss of f − y, such as the squared one,
             classes that are numbers are real targets, in ``problem.data`` too. The scaling of
-            ``scale=True`` is fitted to these graphs alone, unless it came from ``like=``.
+            ``scale=True`` is fitted to these examples alone, unless it came from ``like=``.
         model: `GCN`, `MPGNN` or a `Neuron`.
         alpha: The inverse temperature α.
         prior: π; by default ``Gaussian(std=1.0)``.

@@ -101,7 +101,7 @@ class Network(abc.ABC):
         - The first constant column becomes 1, and any other 0, whatever new graphs have there.
         - Any other gets the mean 0 and the variance 1.
 
-        Values a hundred times as far from the median as nine in ten are do not count for that.
+        Outliers, which lie a hundred times as far out as nine in ten values, count for neither.
 
         Args:
             data: The training examples. Of a node task, all nodes of the graph count.

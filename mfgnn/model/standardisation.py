@@ -24,7 +24,7 @@ _IDENTITY = (0.0, 1.0)
 _HUGE = LARGEST**2
 # A sparse column becomes at most this many times as large when it is centred.
 _MAX_FILL = 10
-# A value is an outlier if it is this many times as far from the median as nine in ten are.
+# A value is an outlier if it is this many times as far out as nine in ten are.
 _OUTLIER_RATIO = 100
 
 
@@ -55,10 +55,7 @@ def _columns(features: np.ndarray | scipy.sparse.csr_array, number: int) -> Iter
 
 def _varying_column(column: np.ndarray) -> tuple[float, float]:
     median = np.median(column)
-    distances = np.abs(column - median)
-    typical = np.quantile(distances[distances > 0], 0.9, method="lower")
-    # One wild value would otherwise shrink all the others to nothing.
-    column = column[distances <= _OUTLIER_RATIO * typical]
+    column = column[_is_ordinary(np.abs(column - median))]
     low, high = column.min(), column.max()
     if np.all((column == low) | (column == high)):
         return low if _MAX_FILL * np.mean(column == low) >= 1 else high, high - low
@@ -67,10 +64,17 @@ def _varying_column(column: np.ndarray) -> tuple[float, float]:
     return column.mean(), column.std()
 
 
+def _is_ordinary(distances: np.ndarray) -> np.ndarray:
+    """One wild value would otherwise shrink all the others to nothing."""
+    return distances <= _OUTLIER_RATIO * np.quantile(distances[distances > 0], 0.9, method="lower")
+
+
 def fit_weights(data: Dataset) -> float:
     """The mean weight of an edge."""
     weights = batches.edge_weights(data.graphs)
-    return 1.0 if weights is None or not weights.size else float(weights.mean(dtype=float))
+    if weights is None or not weights.size:
+        return 1.0
+    return float(weights.mean(dtype=float, where=_is_ordinary(weights.astype(float))))
 
 
 def fit_targets(data: Dataset) -> Scaling:

@@ -51,6 +51,7 @@ class _GibbsEstimator:
         features: str | Sequence[str] = (),
         node_labels: str | Sequence[str] = (),
         categorical: bool | Sequence[int] | None = None,
+        ignore_edge_weights: bool = False,
         random_state: Any = 0,
         progress: bool = False,
     ) -> None:
@@ -62,7 +63,8 @@ class _GibbsEstimator:
         self.input_scale, self.output_scale, self.intercept = input_scale, output_scale, intercept
         self.network, self.activation, self.tolerance = network, activation, tolerance
         self.degree_bins, self.features, self.node_labels = degree_bins, features, node_labels
-        self.categorical, self.random_state, self.progress = categorical, random_state, progress
+        self.categorical, self.ignore_edge_weights = categorical, ignore_edge_weights
+        self.random_state, self.progress = random_state, progress
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Chooses whatever was left as None, and fits the model.
@@ -119,7 +121,8 @@ class _GibbsEstimator:
         ]
         if not scores:
             raise InputError("No example has a label, so there is nothing to score.")
-        return float(np.mean(scores))
+        # One label has no R².
+        return float(np.nanmean(scores))
 
     def predict(self, X: Any) -> np.ndarray:
         raise NotImplementedError
@@ -148,6 +151,7 @@ class _GibbsEstimator:
         first = next(iter(graphs), None)
         if isinstance(first, Dataset):
             return type(first).concatenate(graphs)
+        options["ignore_edge_weights"] = self.ignore_edge_weights
         if hasattr(first, "edge_index"):
             return GraphDataset.from_pyg(graphs, labels, categorical=self.categorical, **options)
         if hasattr(first, "nodes"):
@@ -190,6 +194,7 @@ class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
         node_labels: For networkx graphs, the node attributes that hold categories.
         categorical: For PyTorch Geometric graphs, the columns of ``x`` that hold categories, or
             True for all.
+        ignore_edge_weights: For graphs of either library, whether to give every edge the weight 1.
         random_state: A seed, a NumPy ``RandomState``, or None for NumPy's global one.
         progress: Whether to show progress on stderr.
 
@@ -249,7 +254,7 @@ class GibbsClassifier(_GibbsEstimator, ClassifierMixin, BaseEstimator):
         return self.selection_.measure.predict_proba(graphs)
 
     def _with_targets(self, data: Dataset, y: Any) -> Dataset:
-        data = data if y is None else data.with_labels(y)
+        data = data if y is None else data.with_labels(y, regression=False)
         if data.schema.has_real_targets:
             raise InputError("A classifier needs classes. For real targets use GibbsRegressor.")
         return data
@@ -286,6 +291,7 @@ class GibbsRegressor(_GibbsEstimator, RegressorMixin, BaseEstimator):
         node_labels: For networkx graphs, the node attributes that hold categories.
         categorical: For PyTorch Geometric graphs, the columns of ``x`` that hold categories, or
             True for all.
+        ignore_edge_weights: For graphs of either library, whether to give every edge the weight 1.
         random_state: A seed, a NumPy ``RandomState``, or None for NumPy's global one.
         progress: Whether to show progress on stderr.
 

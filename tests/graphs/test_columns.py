@@ -183,3 +183,20 @@ def test_many_whole_numbers_that_may_be_classes_need_a_choice(write, values):
 def test_a_marker_in_a_quantity_needs_a_choice(write, marker):
     with pytest.raises(InputError, match="may be classes or a quantity"):
         load(write(target=[marker, "44", *map(str, 12 + ROWS % 28)]))
+
+
+def test_only_the_word_of_a_time_keeps_a_counter(write):
+    counters = dict.fromkeys(
+        ["candidate", "update_no", "sentiment", "BirthDate", "time_stamp"], ROWS
+    )
+    with pytest.warns(UserWarning, match=COUNTER):
+        data = load(write(label=CLASSES, **counters))
+    assert data.schema.attributes == ("mass", "BirthDate", "time_stamp")
+
+
+def test_markers_in_several_columns_of_0_and_1_are_missing_or_refused(write):
+    marked = {"a": np.append(ROWS[1:] % 2, -100), "b": ROWS // 30}
+    data = load(write(**marked), label=["a", "b"])
+    assert data.schema.binary_targets == (0, 1) and np.isnan(data.labels).sum() == 1
+    with pytest.raises(InputError, match="may be a value or mark a missing label"):
+        load(write(**marked | {"a": ROWS % 3 - 1}), label=["a", "b"])

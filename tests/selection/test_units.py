@@ -135,6 +135,20 @@ def test_every_way_to_predict_gives_the_targets_units(tmp_path):
     assert gap == pytest.approx(risk - float(problem.risk(cloud)), abs=1e-3)
 
 
+def test_one_heavy_edge_does_not_shrink_the_others():
+    weights, edges = [*np.linspace(1, 2, 20), 1e6], [(i, i + 1) for i in range(21)]
+    data = mf.NodeDataset.from_arrays(edges=edges, weights=weights, features=np.arange(22))
+    assert mf.GCN().standardised(data).weight_scale == pytest.approx(1.5)
+
+
+@pytest.mark.parametrize("store", [np.array, scipy.sparse.csr_array])
+def test_time_stamps_stay_apart_beside_a_missing_date(store):
+    stamps = np.append(1.7e9 + np.arange(20), 0)[:, None]
+    data = mf.NodeDataset.from_arrays(edges=[(0, 1)], features=store(stamps))
+    found = mf.GCN(hops=(0,)).standardised(data).node_embeddings(data.graphs)
+    np.testing.assert_allclose(np.diff(found[:20, 0]), 1 / np.arange(20).std())
+
+
 def test_equal_weights_are_standardised_to_none_in_the_network_and_its_bounds():
     options = {
         "edges": [[(0, 1), (1, 2)]] * 2,

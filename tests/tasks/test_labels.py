@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import r2_score, roc_auc_score
 
 import mfgnn as mf
 from mfgnn.report.scores import score, score_rows
@@ -55,6 +55,27 @@ def test_columns_of_two_values_are_several_tasks_with_an_area_each(classes):
     assert ("ROC AUC of target 2", f"{areas[1]:.3f}") in score_rows(scores)
     real = points(labels, regression=True)
     assert real.schema.has_real_targets and np.nanmin(real.labels) == classes[0]
+
+
+def test_whole_numbers_that_are_spread_as_a_quantity_are_real_targets():
+    rounded = np.round(100 + 10 * FEATURES[:, 0, 0])
+    assert points(rounded).classes is points(["a", "b"] * 20).with_labels(rounded).classes is None
+    assert len(points(rounded, regression=False).classes) == len(set(rounded))
+    assert points(np.arange(SIZE) % 20).classes == tuple(range(20))
+
+
+def test_booleans_beside_nan_stay_booleans_and_are_chosen_by_any_spelling():
+    data = points([True, False, np.nan, True] * 10)
+    assert [type(each) for each in data.classes] == [bool, bool]
+    assert all(data.one_vs_rest(name).classes[1] is True for name in ("true", "True", "1"))
+
+
+def test_a_target_with_one_label_does_not_spoil_a_score():
+    targets = FEATURES[:, 0].copy()
+    model = mf.GibbsRegressor(output_scale=100, alpha=0.01, **FIXED).fit(data := points(targets))
+    targets[1:, 1] = np.nan
+    expected = r2_score(targets[:, 0], model.predict(data)[:, 0])
+    assert model.score(data, targets) == pytest.approx(expected)
 
 
 def test_the_baseline_of_a_regression_is_the_training_mean():

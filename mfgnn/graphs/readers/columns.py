@@ -13,6 +13,7 @@ from mfgnn.graphs.readers.conventions import PART_WORDS, mask_unlabelled
 from mfgnn.graphs.readers.frames import NO_VALUE, Frame, normalise
 from mfgnn.graphs.readers.options import ReadOptions, spell
 from mfgnn.graphs.schema import Schema, format_values
+from mfgnn.graphs.targets import FEW_CLASSES, is_quantity
 
 # The usual names of each column, by the option that overrides them. The first one found is used.
 USUAL_NAMES = {
@@ -27,8 +28,6 @@ USUAL_NAMES = {
 PAIR_PREFIX = "feature="
 _LABELS = ("label", "class", "target")
 _CLASS_NAMES = ("class", "category")
-# More whole numbers than this are classes only if the user or the column's name says so.
-_MAX_CLASSES = 10
 _MASKS = {part: [f"{word}_mask" for word in words] for part, words in PART_WORDS.items()}
 _NO_PART = ("none", "unused", "unlabelled", "unlabeled", "other", "na", "n/a", "-")
 _DISPLAY_NAMES = ("label", "name", "title")
@@ -112,7 +111,7 @@ def classes_or_quantity(
     frame: Frame, column: str, labels: np.ndarray, options: ReadOptions
 ) -> tuple[np.ndarray, bool]:
     """The labels of the examples with NaN for any −1 that marks none, and whether they are real."""
-    if options.regression or labels.ndim > 1 or not frame.is_numeric(column):
+    if options.regression or not frame.is_numeric(column):
         return labels, False
     values = np.unique(labels[pd.notna(labels)])
     is_open = options.regression is None and options.schema is None
@@ -121,6 +120,12 @@ def classes_or_quantity(
     if values.tolist() == [-1, 0, 1] and not (
         options.schema and options.schema.has_numeric_classes
     ):
+        if is_open and labels.ndim > 1:
+            raise InputError(
+                f"{frame.source}: in the label columns, -1 beside 0 and 1 may be a value or mark a "
+                "missing label. Confirm real targets with regression=True (--regression), or leave "
+                "the missing labels blank."
+            )
         if is_open:
             raise InputError(
                 f"{frame.source}: in the column {column!r}, -1 beside 0 and 1 may be a third class "
@@ -129,24 +134,19 @@ def classes_or_quantity(
             )
         return labels, False
     masked = mask_unlabelled(labels, options.schema)
+    if labels.ndim > 1:
+        return masked, False
     values, counts = np.unique(masked[pd.notna(masked)], return_counts=True)
-    if not is_open or len(values) <= _MAX_CLASSES or normalise(column).endswith(_CLASS_NAMES):
+    if not is_open or len(values) <= FEW_CLASSES or normalise(column).endswith(_CLASS_NAMES):
         return masked, False
     has_markers = counts.sum() < pd.notna(labels).sum()
-    if labels.dtype != object and not has_markers and _is_quantity(values, counts):
+    if labels.dtype != object and not has_markers and is_quantity(values, counts):
         return labels, True
     raise InputError(
         f"{frame.source}: the column {column!r} has {len(values):,} different values for "
         f"{counts.sum():,} examples, which may be classes or a quantity. Say which with "
         "regression=True (--regression) or regression=False (--no-regression)."
     )
-
-
-def _is_quantity(values: np.ndarray, counts: np.ndarray) -> bool:
-    """Whether whole numbers are spread as measurements are, and as the codes of classes are not."""
-    is_numbered = values[0] in (0, 1) and values[-1] < 1.25 * len(values)
-    is_dense = np.ptp(values) < 4 * len(values) * np.diff(values).min()
-    return not is_numbered and (2 * len(values) > counts.sum() or (is_dense and 1 in counts))
 
 
 def _missing_words(frame: Frame, column: str) -> pd.Index:
@@ -269,7 +269,7 @@ def _is_identifier(frame: Frame, column: str, options: ReadOptions | None = None
         return True
     # Gephi's Label may number the nodes. Any other column of many numbers may be a quantity.
     is_target = options is not None and (options.label or normalise(column) != "label")
-    if (options is not None and options.regression) or (is_target and distinct > _MAX_CLASSES):
+    if (options is not None and options.regression) or (is_target and distinct > FEW_CLASSES):
         return False
     values = frame.symbols(column, blanks=True)
     return values.dtype == object or not np.any(values % 1 > 0)

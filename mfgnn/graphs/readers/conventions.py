@@ -22,10 +22,16 @@ def mask_unlabelled(
 ) -> np.ndarray:
     """The labels, with NaN for −1 among the classes 0 … k − 1 and for −100 among any from 0 on.
 
-    Under ``like=`` the classes are those of its schema, since new data may have only a few of them.
+    Several columns count only if they hold the classes 0 and 1. Under ``like=`` the classes are
+    those of its schema, since new data may have only a few of them.
     """
-    if labels.dtype.kind not in "if" or labels.size != len(np.atleast_1d(labels)):
+    if labels.dtype.kind not in "if":
         return labels
+    if labels.size != len(np.atleast_1d(labels)):
+        is_marked = np.isin(labels, markers)
+        others = np.unique(labels[~is_marked & ~np.isnan(labels)]).tolist()
+        are_tasks = schema.binary_targets == (0, 1) if schema else others == [0, 1]
+        return np.where(is_marked, np.nan, labels) if are_tasks and is_marked.any() else labels
     if schema is not None and schema.classes is None and not schema.from_classes:
         return labels
     if schema is not None and schema.has_numeric_classes:

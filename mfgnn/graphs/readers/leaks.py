@@ -20,7 +20,9 @@ _ID_NAMES = re.compile(
     r"|index|row|level_0)|.*[a-z]I[dD]"
 )
 # Evenly spaced times look like a counter.
-_TIME_NAMES = re.compile("time|date|year", re.IGNORECASE)
+_TIME_NAMES = re.compile(
+    r"(?:(?<![A-Za-z])|(?=[A-Z][a-z]))(?i:time(?:stamp)?|date(?:time)?|year)s?(?![a-z])"
+)
 _COLOURS, _GEOMETRY = ("r", "g", "b"), ("x", "y", "z", "size")
 _GEPHI_GROUPS = ("modularityclass", "componentnumber", "strongcompnum")
 # The chance that any column of a table is taken for a copy by accident is at most about this.

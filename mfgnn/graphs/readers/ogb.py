@@ -91,7 +91,7 @@ def _read_set(source: Path, name: str, tables: _Files, options: ReadOptions) -> 
         while len(labels) > max(expected, 1) and np.isnan(labels[-1]).all():
             labels.pop()
         targets = np.column_stack(labels) if labels else None
-        if node_task and targets is not None and not options.regression:
+        if targets is not None and not options.regression and (node_task or len(labels) > 1):
             targets = mask_unlabelled(targets, options.schema)
     may_be_codes = not node_task and not (options.schema and options.schema.attributes)
     codes, attributes = _read_features(raw.get("node-feat"), num_nodes, "nodes", may_be_codes)
