@@ -368,7 +368,7 @@ def _needs_double_precision(attributes: Any) -> bool:
         if rounding.any() and np.ptp(column):
             # Medians, since one stray value would hide the spread of the others.
             distances = np.abs(column - np.median(column))
-            if np.median(rounding) > 1e-5 * np.median(distances[distances > 0]):
+            if np.median(rounding[rounding > 0]) > 1e-5 * np.median(distances[distances > 0]):
                 return True
     return False
 

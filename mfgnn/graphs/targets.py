@@ -147,17 +147,9 @@ def _as_array(values: Any, what: str) -> np.ndarray:
         raise InputError(
             f"{what} must be single numbers or strings, not lists of them that differ in length."
         ) from None
-    # NumPy would turn NaN among strings into the class "nan".
-    is_text = array.dtype.kind in "US"
-    # It would also turn booleans beside NaN into numbers.
-    is_mixed = (
-        array.dtype.kind == "f" and np.isnan(array).any() and isinstance(values, list | tuple)
-    )
-    return (
-        np.asarray(values, object)
-        if is_mixed or (is_text and not isinstance(values, np.ndarray))
-        else array
-    )
+    # NumPy would turn NaN among strings into the class "nan", and booleans beside NaN into numbers.
+    is_mixed = array.dtype.kind in "US" or (array.dtype.kind == "f" and np.isnan(array).any())
+    return np.asarray(values, object) if is_mixed and isinstance(values, list | tuple) else array
 
 
 def _with_missing(values: np.ndarray, missing: np.ndarray) -> np.ndarray:

@@ -203,10 +203,9 @@ def select_model(
         "key": key,
         "progress": progress,
     }
+    compared = max(template.num_candidates, screening.num_structures)
     best = screened[0]._replace(
-        model=dataclasses.replace(
-            screened[0].model, num_candidates=max(template.num_candidates, screening.num_structures)
-        )
+        model=dataclasses.replace(screened[0].model, num_candidates=compared)
     )
     first, rich = _finalists(base, screening, best, ratio, alpha, scale)
     solved = [_solve(first, **options)]
@@ -259,7 +258,8 @@ def _without_units(template: Network, data: Dataset, loss: Loss, fixed: Containe
     """The network with the scalings that are not fixed."""
     fitted = template.standardised(data)
     scalings: dict[str, Any] = {x: getattr(fitted, x) for x in ("feature_scaling", "weight_scale")}
-    if is_residual_loss(loss) and (data := task_of(loss, data).data).schema.has_real_targets:
+    task = task_of(loss, data)
+    if task.schema.has_real_targets and is_residual_loss(task.loss):
         # Another loss may hold a constant in the targets' units, as Huber's does.
         is_squared = type(loss) is Squared
         scalings["target_scaling"] = [(c, d if is_squared else 1) for c, d in fit_targets(data)]

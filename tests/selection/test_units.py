@@ -7,6 +7,8 @@ import scipy.sparse
 
 import mfgnn as mf
 from mfgnn.gibbs.quadrature import induced_measure
+from mfgnn.model.tasks import as_loss
+from mfgnn.selection.select import _without_units
 
 SIZE, NUM_TRAIN, KEY = 90, 60, jax.random.key(0)
 QUICK = {"filter": "sum", "hops": (0, 1), "input_scale": 0.3, "degree_bins": 0}
@@ -147,6 +149,26 @@ def test_time_stamps_stay_apart_beside_a_missing_date(store):
     data = mf.NodeDataset.from_arrays(edges=[(0, 1)], features=store(stamps))
     found = mf.GCN(hops=(0,)).standardised(data).node_embeddings(data.graphs)
     np.testing.assert_allclose(np.diff(found[:20, 0]), 1 / np.arange(20).std())
+
+
+def test_a_rare_flag_survives_an_offset_that_float32_holds_exactly():
+    data = mf.NodeDataset.from_arrays(edges=[(0, 1)], features=2.0**30 + (np.arange(9) == 4))
+    found = mf.GCN(hops=(0,)).standardised(data).node_embeddings(data.graphs)
+    assert found[:, 0].tolist() == [0, 0, 0, 0, 1, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (mf.Squared(), [(2, 1), (20, 10)]),
+        (lambda f, y: jax.numpy.hypot(1, f - y), [(2, 1), (20, 1)]),
+        (lambda f, y: jax.numpy.exp(f) - y * f, []),
+        (lambda f, y: (f[0] - y[1]) ** 2, []),
+    ],
+)
+def test_targets_are_changed_only_as_far_as_the_loss_allows(loss, expected):
+    data = mf.NodeDataset.from_arrays(edges=[(0, 1)], features=[0, 1], labels=[[1, 10], [3, 30]])
+    assert list(_without_units(mf.GCN(), data, as_loss(loss), ()).target_scaling) == expected
 
 
 def test_equal_weights_are_standardised_to_none_in_the_network_and_its_bounds():
