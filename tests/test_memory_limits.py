@@ -48,6 +48,7 @@ def test_a_run_that_fits_on_one_device_is_refused_on_many(small, monkeypatch):
     problem, options = mf.Problem(small, mf.GCN(), 1.0), {"key": jax.random.key(0)}
     with pytest.raises(Started):
         mf.simulate(problem, num_particles=10**6, **options)
+    monkeypatch.setenv("PJRT_NPROC", "32")
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1] * 16), "cores")
     with pytest.raises(ValueError, match=r"there are 1.0 GB.*Each CPU device"):
         mf.simulate(problem, num_particles=10**6, mesh=mesh, **options)
