@@ -16,7 +16,7 @@ from timing import in_new_process, timed
 import mfgnn as mf
 from mfgnn.errors import InputError
 
-ROUNDS, METHODS = 5, ("auto", "quadrature", "particles")
+ROUNDS, METHODS = 3, ("auto", "quadrature", "particles")
 # A method that takes this many times as long as another is not timed again.
 SLOW = 3
 # The data set under $MFGNN_DATA/tu, the model, and α.
