@@ -19,6 +19,7 @@ from mfgnn.cli.options import (
     TestSetOptions,
     figure_files,
     import_drawing_modules,
+    load_like,
     shown_default,
 )
 from mfgnn.errors import InputError
@@ -97,7 +98,7 @@ class Run(TestSetOptions):
         from mfgnn.report.scores import with_flags
 
         split_key, run_key = self.keys(2)
-        split = self._split(self.load_for(self._dynamics()["checkpoint"]), split_key)
+        split = self._split(self._load(), split_key)
         problem = self.problem(split.train)
         # Test labels that do not suit the loss are refused before training.
         problem.labels_of(split.test)
@@ -116,11 +117,27 @@ class Run(TestSetOptions):
         report = evaluate_run(problem, run, split)
 
         def render() -> dict[str, bytes]:
-            _check_saved(run, self._dynamics()["checkpoint"].expanduser())
+            if checkpoint := self._checkpoint():
+                _check_saved(run, checkpoint.expanduser())
             return figure_files("report", report.figure())
 
         with self.in_background(render) as files:
             self.publish(report.tables(), problem, split, report.summary(), files)
+
+    def _checkpoint(self) -> Path | None:
+        return self.checkpoint or (self.out and self.out / "run.npz")
+
+    def _load(self) -> "Dataset":
+        """The data, with the features of a checkpoint whose schema is of version 1.
+
+        That version fitted the scaling and the degree features to all the graphs.
+        """
+        checkpoint = self._checkpoint()
+        if checkpoint and checkpoint.expanduser().is_file() and not self.overwrite:
+            schema = getattr(mf.restore(checkpoint), "schema", None)
+            if schema and schema.weighted is None and schema.is_derived:
+                return load_like(schema, self.data, self)
+        return self.load()
 
     def _split(self, data: "Dataset", key: Any) -> "Split":
         from mfgnn.report.splits import check_sizes
@@ -141,7 +158,7 @@ class Run(TestSetOptions):
             "integrator": _integrator(self.integrator),
             "batch_size": self.batch_size,
             "max_averaged": self.max_averaged,
-            "checkpoint": self.checkpoint or (self.out and self.out / "run.npz"),
+            "checkpoint": self._checkpoint(),
             "checkpoint_every": self.checkpoint_every,
             "overwrite": self.overwrite,
             "progress": not self.quiet,

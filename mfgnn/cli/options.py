@@ -321,17 +321,6 @@ class TestSetOptions(ProblemOptions):
     ignore_unknown_node_labels: bool = False
     """In --test, give no label to nodes whose label is not in DATA, with a warning."""
 
-    def load_for(self, checkpoint: Path | None) -> "Dataset":
-        """The data, with the features of a checkpoint whose schema is of version 1.
-
-        That version fitted the scaling and the degree features to all the graphs.
-        """
-        if checkpoint and checkpoint.expanduser().is_file() and not self.overwrite:
-            schema = getattr(mf.restore(checkpoint), "schema", None)
-            if schema and schema.weighted is None and schema.is_derived:
-                return load_like(schema, self.data, self)
-        return self.load()
-
     def split_with_test(self, data: "Dataset") -> "Split":
         from mfgnn.report.splits import split_with_test_data
 

@@ -41,8 +41,7 @@ class Bound:
 
     A proved bound is a theorem whose hypotheses hold as far as a sample can show. Those about the
     population cannot be checked, and so do not change the status: that the source's graphs are
-    independent,
-    and those named in `from_sample`. Printing a bound states the latter.
+    independent, and those named in `from_sample`. Printing a bound states the latter.
 
     Attributes:
         name: The name of the bound in every table and figure.

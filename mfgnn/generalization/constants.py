@@ -252,9 +252,8 @@ def _weight_scale(problem: Problem) -> float:
 
 def as_filtered(problem: Problem) -> Dataset:
     """The problem's graphs, with the edge weights that its filter sees."""
-    if (scale := _weight_scale(problem)) == 1:
-        return problem.data
-    return dataclasses.replace(problem.data, graphs=scaled_weights(scale, problem.data.graphs))
+    scale = _weight_scale(problem)
+    return problem.data if scale == 1 else _with_scaled_weights(problem.data, scale)
 
 
 def _cached_per_dataset(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -268,6 +267,11 @@ def _cached_per_dataset(function: Callable[..., Any]) -> Callable[..., Any]:
         return results[options]
 
     return cached
+
+
+@_cached_per_dataset
+def _with_scaled_weights(data: Dataset, scale: float) -> Dataset:
+    return dataclasses.replace(data, graphs=scaled_weights(scale, data.graphs))
 
 
 @_cached_per_dataset

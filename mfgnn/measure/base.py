@@ -145,7 +145,9 @@ def predicted_classes(outputs: np.ndarray, schema: Schema, loss: Loss) -> np.nda
 
 def embedding_for(measure: Measure, data: Dataset | Embedding) -> Embedding:
     """The kernel of the measure's model on these examples, if they are like its training data."""
-    return data if isinstance(data, Embedding) else embed(measure.model, _checked(measure, data))
+    return (
+        data if isinstance(data, Embedding) else embed(measure.model, checked_data(measure, data))
+    )
 
 
 def predict_in_parts(
@@ -157,7 +159,7 @@ def predict_in_parts(
     """
     if isinstance(data, Embedding):
         return predict(data)
-    parts = [predict(part) for part in embed_in_parts(measure.model, _checked(measure, data))]
+    parts = [predict(part) for part in embed_in_parts(measure.model, checked_data(measure, data))]
     return to_target_units(target_scaling_of(measure.model), _joined(measure, parts, len(data)))
 
 
@@ -170,7 +172,8 @@ def _joined(measure: Measure, parts: list[Any], size: int) -> Any:
     return numpy.asarray(joined.take(np.arange(size), axis))
 
 
-def _checked(measure: Measure, data: Dataset) -> Dataset:
+def checked_data(measure: Measure, data: Dataset) -> Dataset:
+    """The data under the measure's scaling. Raises if they are unlike its training data."""
     if not isinstance(data, Dataset):
         raise InputError(f"Expected a GraphDataset or a NodeDataset, not {type(data).__name__}.")
     if measure.schema is not None:

@@ -16,9 +16,9 @@ from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.matrices import centred_outputs
 from mfgnn.embedding.one_off import one_off
 from mfgnn.errors import InputError
-from mfgnn.graphs.base import Dataset, scaled_like
+from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.schema import Schema
-from mfgnn.measure.base import Measure, embedding_for, predict_in_parts
+from mfgnn.measure.base import Measure, checked_data, embedding_for, predict_in_parts
 from mfgnn.measure.covariance import Covariance
 from mfgnn.model.networks import Network, join, raw_output_weight
 from mfgnn.model.neuron import Model, Params, as_params, particle_template
@@ -172,9 +172,7 @@ class ParticleCloud(Measure):
 
     def _checked(self, data: Dataset | Embedding) -> Dataset | Embedding:
         if isinstance(data, Dataset):
-            if self.schema is not None:
-                data = scaled_like(data, self.schema)
-                self.schema.check_compatible(data.schema, targets=False)
+            data = checked_data(self, data)
             self._check_shapes(data.num_features, *self._possible_outputs(data.schema.num_outputs))
         return data
 
