@@ -62,9 +62,11 @@ def measure_gap(
     position = np.cumsum(split.data.is_labelled) - 1
     train, test = position[split.labelled("train")], position[split.labelled("test")]
     # As counts over all examples, the split has the constants and the shapes of the fresh samples.
-    drawn = dataclasses.replace(data, sampling=split.train.sampling)
-    counts, n = np.bincount(train, minlength=len(data)), len(train)
-    problem = population.replace(data=drawn, counts=counts)
+    drawn: dict[str, Any] = {"counts": np.bincount(train, minlength=len(data))}
+    if split.sampling != data.sampling:
+        # New data are embedded again, which a random split need not pay for.
+        drawn["data"] = dataclasses.replace(data, sampling=split.sampling)
+    problem, n = population.replace(**drawn), len(train)
     count("The number of replicates", num_replicates, least=2)
     checked_folds(num_folds, n)
     functional_derivative = bounds.functional_derivative(population, n=n, form=form)
