@@ -67,7 +67,7 @@ from .saving import save as save
 from .selection.estimators import GibbsClassifier as GibbsClassifier
 from .selection.estimators import GibbsRegressor as GibbsRegressor
 from .selection.fitted import FittedModel as FittedModel
-from .selection.select import Selection as Selection
+from .selection.result import Selection as Selection
 from .selection.select import select_model as select_model
 from .solvers.solution import GibbsSolution as GibbsSolution
 from .solvers.solve import gibbs_path as gibbs_path

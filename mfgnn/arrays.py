@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
@@ -20,9 +22,12 @@ Scalar: TypeAlias = float | Tensor
 """A number, which may be traced."""
 Class = TypeVar("Class", bound=type)
 Tree = TypeVar("Tree")
+Item = TypeVar("Item")
 
 # For `blocked_matmul`: the terms of a block, unless the sums of all blocks would be too many.
 _BLOCK_LENGTH, _MAX_PARTIAL_SUMS = 256, 2**26
+# Each holds a tile of its own.
+_MAX_THREADS = 8
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -152,6 +157,22 @@ def blocked_matmul(left: Tensor, right: Tensor) -> Tensor:
     # Without the barrier, XLA would join the blocks into one product again.
     total = jax.lax.optimization_barrier(sums).sum(axis=0).reshape(*left.shape[:-1], columns)
     return total if end == size else total + matmul(left[..., end:], right[end:])
+
+
+def usable_cores() -> int:
+    usable = getattr(os, "sched_getaffinity", None)
+    return len(usable(0)) if usable else os.cpu_count() or 1
+
+
+def map_in_threads(function: Callable[[Item], Tree], items: Iterable[Item]) -> Iterator[Tree]:
+    """`map`, for work in NumPy or SciPy that takes one core."""
+    # NumPy's handling of overflow is set for each thread.
+    guarded = np.errstate(**np.geterr())(function)
+    pool = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS))
+    try:
+        yield from pool.map(guarded, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 @contextlib.contextmanager

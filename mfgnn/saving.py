@@ -24,7 +24,7 @@ from mfgnn.measure.lazy import measure_class
 from mfgnn.model.neuron import Model
 from mfgnn.model.priors import Prior
 from mfgnn.selection.fitted import FittedModel
-from mfgnn.selection.select import Selection
+from mfgnn.selection.result import Selection
 from mfgnn.solvers.solution import GibbsSolution
 from mfgnn.storage.archive import Archive, decoding, read_archive, write_archive
 from mfgnn.storage.settings import from_stored

@@ -10,7 +10,7 @@ from mfgnn.graphs.digests import occur_in
 from mfgnn.progress import Progress
 from mfgnn.report.scores import Scores, held_out_scores, score, with_uncertainty
 from mfgnn.report.splits import Split
-from mfgnn.selection.select import Selection
+from mfgnn.selection.result import Selection
 
 
 class Fold(NamedTuple):

@@ -40,7 +40,7 @@ from mfgnn.report.sections import (
 )
 from mfgnn.report.splits import Split, choose_split, split_into_folds
 from mfgnn.selection.candidates import Candidate, describe_network
-from mfgnn.selection.select import VALIDATED, candidates_of
+from mfgnn.selection.result import VALIDATED, candidates_of
 from mfgnn.storage.archive import archive_bytes
 from mfgnn.storage.atomic import encode
 
@@ -196,12 +196,9 @@ def _model_notes(selection: mf.Selection) -> list[str]:
         notes[-1] += " A trained cloud beat the lazy limit."
         if not solution.converged:
             notes[-1] += f" It is a network, but not the Gibbs measure ({solution.status})."
-    elif solution.method == "lazy" and "approximate kernel" in solution.message:
-        notes.append(
-            "The data are large, so the kernel has a low rank. The worst prediction may be "
-            f"{solution.error:.2g} from that of the exact kernel."
-        )
-    elif not solution.converged:
+    elif solution.converged:
+        notes[-1] += f" {solution.message}"
+    else:
         outcome = f"The solver did NOT converge ({solution.status})."
         notes.append(f"{outcome} {with_flags(solution.message)}")
     method = "cross-validation" if solution.method == "dynamics" else "linear response"
@@ -287,6 +284,10 @@ def _figure_files(selection: mf.Selection, parts: dict[str, Scores]) -> dict[str
     label = f"chosen model ({selection.regime})"
     ax.plot(chosen.stiffness, risk, "*", color="black", markersize=12, label=label)
     ax.set(xlabel="α·γ² (how closely the data are fitted)", ylabel="risk")
+    # The path may span less than a decade.
+    tried = [each.stiffness for each in path]
+    ax.set_xticks(tried, [f"{each:g}" for each in tried], rotation=45 * (len(tried) > 5))
+    ax.set_xticks([], minor=True)
     ax.set_title("Choice of the stiffness", fontsize=10)
     ax.legend(frameon=False, fontsize=8)
     margins.set_title("Chosen model", fontsize=10)

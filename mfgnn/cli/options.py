@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from mfgnn.report.splits import Split
 
 
-_LOADING_FLAGS = ("attributes", "scale", "classes", "one_vs_rest", "regression", "no_regression")
+_LOADING_FLAGS = ("attributes", "scale", "classes", "one_vs_rest")
 
 
 def shown_default(value: object) -> object:
@@ -143,11 +143,8 @@ class DataOptions(ReadingOptions):
         self.refuse_both("regression")
         return mf.load(
             self.data,
-            attributes=self.attributes,
-            scale=self.scale,
-            classes=self.classes,
-            one_vs_rest=self.one_vs_rest,
             regression=self.regression if self.regression or self.no_regression else None,
+            **{name: getattr(self, name) for name in _LOADING_FLAGS},
             **self.reading_arguments(),
         )
 
@@ -174,7 +171,12 @@ class DataOptions(ReadingOptions):
     def loading_flags(self) -> list[str]:
         """The words of those flags that were given and decide what `load` returns."""
         words = []
-        for name in (*_LOADING_FLAGS, *ReadingOptions.__annotations__):
+        for name in (
+            *_LOADING_FLAGS,
+            "regression",
+            "no_regression",
+            *ReadingOptions.__annotations__,
+        ):
             if (value := getattr(self, name)) not in (None, False):
                 values = () if value is True else value if isinstance(value, tuple) else (value,)
                 words += [f"--{name.replace('_', '-')}", *values]

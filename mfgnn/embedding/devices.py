@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from mfgnn.arguments import count
-from mfgnn.arrays import Tree, pytree, static, take, to_host
+from mfgnn.arrays import Tree, pytree, static, take, to_host, usable_cores
 from mfgnn.embedding.base import Count, Embedding, Masses, Outputs, PerExample, Potential, Slope
 from mfgnn.embedding.tiles import pad_particles, pad_with_masses
 from mfgnn.errors import InputError
@@ -39,7 +39,7 @@ def use_cpu_cores(num_devices: int | None = None) -> Mesh:
     Raises:
         ValueError: If JAX has already run an operation.
     """
-    num_devices = _usable_cores() if num_devices is None else count("num_devices", num_devices)
+    num_devices = usable_cores() if num_devices is None else count("num_devices", num_devices)
     try:
         with contextlib.suppress(RuntimeError):
             # This raises once XLA has started its threads, when it is too late to ask for more.
@@ -77,17 +77,12 @@ def count_devices(mesh: Mesh | None) -> tuple[int, int]:
 def fills_cores(mesh: Mesh | None) -> bool:
     """Whether the mesh has a CPU device for each core that this process may use."""
     devices = [] if mesh is None else mesh.local_devices
-    return sum(device.platform == "cpu" for device in devices) >= _usable_cores()
+    return sum(device.platform == "cpu" for device in devices) >= usable_cores()
 
 
 def _pool_size() -> int:
     """The threads in each of XLA's CPU pools, unless there are more devices."""
-    return int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or _usable_cores())
-
-
-def _usable_cores() -> int:
-    usable = getattr(os, "sched_getaffinity", None)
-    return len(usable(0)) if usable else os.cpu_count() or 1
+    return int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or usable_cores())
 
 
 def replicate(tree: Tree, mesh: Mesh | None) -> Tree:

@@ -72,16 +72,17 @@ def embed(model: Model, data: Dataset, *, minibatches: bool = False) -> Embeddin
     return cache[model, minibatches]
 
 
-def embed_in_parts(model: Model, data: Dataset) -> Iterator[Embedding]:
+def embed_in_parts(model: Model, data: Dataset, size: int | None = None) -> Iterator[Embedding]:
     """Embeddings of the examples in turn, so that Z is never whole for a large node task.
 
-    The parts share one shape, so the last may end with examples that are not in the data.
+    The parts share one shape, so the last may end with examples that are not in the data. Their
+    ``size`` by default suits the passes of particles.
     """
     if not (isinstance(model, Network) and isinstance(data, NodeDataset)):
         yield embed(model, data)
         return
     dimension = model.dimension(data.num_features)
-    size = min(tile_sizes().part_nodes, max(PART_ENTRIES // dimension, 1))
+    size = min(size or tile_sizes().part_nodes, max(PART_ENTRIES // dimension, 1))
     if len(data) <= 4 * size:
         yield embed(model, data)
         return

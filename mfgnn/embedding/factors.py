@@ -1,5 +1,6 @@
 """The factors Z and P of a built-in network on a data set, and the features φ(Z Uᵀ)."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -172,12 +173,26 @@ def embed_parts(model: Network, data: Dataset, size: int) -> Iterator[np.ndarray
     """`embed_nodes` for ``size`` nodes at a time."""
     rows: Callable[[np.ndarray], np.ndarray]
     if type(model).node_embeddings is Network.node_embeddings:
-        rows = NodeEmbeddings(model, data.graphs).rows
+        rows = _node_embeddings(model, data).rows
     else:
         rows = model.node_embeddings(data.graphs).__getitem__
     nodes = data.indices if isinstance(data, NodeDataset) else np.arange(data.num_nodes)
     for start in range(0, len(nodes), size):
         yield _rounded(model, rows(nodes[start : start + size]))
+
+
+# A search, its fit and its predictions all filter the one graph of a node task, which takes far
+# longer than the rows that each wants. The powers are large, so only the latest are kept.
+_LATEST: weakref.WeakKeyDictionary[Dataset, NodeEmbeddings] = weakref.WeakKeyDictionary()
+
+
+def _node_embeddings(model: Network, data: Dataset) -> NodeEmbeddings:
+    latest = list(_LATEST.values())
+    _LATEST.clear()
+    embeddings = NodeEmbeddings(model, data.graphs, latest)
+    if isinstance(data, NodeDataset):
+        _LATEST[data] = embeddings
+    return embeddings
 
 
 def _rounded(model: Network, embedded: np.ndarray) -> np.ndarray:

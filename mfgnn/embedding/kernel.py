@@ -26,7 +26,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from mfgnn.arrays import Tensor, matmul, namespace
+from mfgnn.arrays import Tensor, evenly_spaced, map_in_threads, matmul, max_norm, namespace
 from mfgnn.compilation import Program
 from mfgnn.embedding.factors import Factors, inner_products, transposed
 from mfgnn.embedding.fingerprints import blocks
@@ -38,6 +38,8 @@ from mfgnn.work import evaluation_work, spend
 
 # Up to this many arcsines, NumPy's float64 is done before a program for the device is compiled.
 _MAX_ON_HOST = 2**25
+# The examples that test float32, and its largest error on them, relative to their largest value.
+_NUM_PROBES, _MAX_ROUNDING = 8, 1e-3
 # The types along each side of a tile of κ.
 _TILE = 1024
 # A term of a sparse product costs about as much as this many of a dense one.
@@ -186,32 +188,50 @@ def feature_means(factors: Factors) -> np.ndarray:
     return factors.pooling @ activation_means(model, factors.types) + constant_feature(model)
 
 
-def feature_covariance(rows: Factors, columns: Factors | None = None) -> np.ndarray:
+def feature_covariance(
+    rows: Factors, columns: Factors | None = None, *, on_host: bool | None = None
+) -> np.ndarray:
     """Cov(H, H') between the examples of two factors on the host, or of one with itself.
 
-    A large κ is computed on the device in float32, a tile at a time. The host pools each in float64
-    while the device works on the next.
+    By default a large κ is computed on the device in float32, a tile at a time. The host pools each
+    in float64 while the device works on the next.
     """
     total = np.zeros((rows.pooling.shape[0], (columns or rows).pooling.shape[0]))
     for pair in itertools.zip_longest(blocks(rows), blocks(columns) if columns else ()):
-        _add_covariance(total, *pair)
+        _add_covariance(total, *pair, on_host)
     return total if columns else total + total.T
 
 
-def _add_covariance(total: np.ndarray, rows: Factors, columns: Factors | None) -> None:
+def cancelling_covariance(rows: Factors, columns: Factors) -> np.ndarray:
+    """`feature_covariance`, where the weights of a column may be large and nearly cancel.
+
+    A few examples show whether float32 suffices for that.
+    """
+    if _cost(rows.model, rows.types.shape[0] * columns.types.shape[0])[1]:
+        return feature_covariance(rows, columns)
+    sample = used_part(rows, evenly_spaced(rows.pooling.shape[0], _NUM_PROBES))
+    exact, rounded = (feature_covariance(sample, columns, on_host=x) for x in (True, False))
+    is_precise = max_norm(rounded - exact) <= _MAX_ROUNDING * max_norm(exact)
+    return feature_covariance(rows, columns, on_host=None if is_precise else True)
+
+
+def _add_covariance(
+    total: np.ndarray, rows: Factors, columns: Factors | None, on_host: bool | None
+) -> None:
     """That of one block. Of a block with itself, it adds one triangle's worth."""
     is_symmetric, rows = columns is None, used_part(rows)
     columns, model = rows if columns is None else used_part(columns), rows.model
     num_types = rows.types.shape[0]
     num_pairs = num_types * columns.types.shape[0] // (1 + is_symmetric)
-    num_arcsines, on_host = _cost(model, num_pairs)
-    on_host |= scipy.sparse.issparse(rows.types)
+    num_arcsines, is_small = _cost(model, num_pairs)
+    on_host = (is_small if on_host is None else on_host) or scipy.sparse.issparse(rows.types)
     spend(evaluation_work(num_arcsines, 0) + num_pairs * (rows.types.size // max(num_types, 1)))
     row_tiles = list(_tiles(rows, on_host))
     column_tiles = row_tiles if is_symmetric else list(_tiles(columns, on_host))
     evaluate = functools.partial(activation_covariance if on_host else _compiled_covariance, model)
 
-    for index, row in enumerate(row_tiles):
+    def pooled_strip(index: int) -> np.ndarray:
+        row = row_tiles[index]
         strip = np.zeros((total.shape[1], row.types.shape[0]))
         wanted = column_tiles[: index + 1] if is_symmetric else column_tiles
         started = itertools.chain((evaluate(each.types, row.types) for each in wanted), [None])
@@ -219,7 +239,11 @@ def _add_covariance(total: np.ndarray, rows: Factors, columns: Factors | None) -
             # A tile on the diagonal is added again with the transpose.
             share = 0.5 if column is row else 1.0
             strip[column.examples] += share * column.pooling @ np.asarray(values)
-        total[row.examples] += row.pooling @ strip.T
+        return row.pooling @ strip.T
+
+    strips = (map_in_threads if on_host else map)(pooled_strip, range(len(row_tiles)))
+    for row, strip in zip(row_tiles, strips, strict=True):
+        total[row.examples] += strip
 
 
 def rounding_error(factors: Factors) -> float:

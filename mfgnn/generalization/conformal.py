@@ -19,6 +19,7 @@ import scipy.special
 
 from mfgnn.errors import InputError
 from mfgnn.graphs.schema import Schema
+from mfgnn.graphs.targets import class_indices
 
 
 def misfits(schema: Schema, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -68,6 +69,5 @@ def _class_misfits(schema: Schema, predictions: np.ndarray) -> np.ndarray:
 
 
 def _at_labels(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Two classes have the labels ±1, and more have 0 … C − 1."""
-    indices = np.nan_to_num(labels).clip(0).astype(int)[..., None]
+    indices = class_indices(labels)[..., None]
     return np.where(np.isnan(labels), np.nan, np.take_along_axis(values, indices, -1)[..., 0])

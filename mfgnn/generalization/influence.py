@@ -17,13 +17,13 @@ import numpy as np
 from mfgnn.embedding.base import expand_outputs, squeeze_outputs
 from mfgnn.embedding.embed import embed, from_factors
 from mfgnn.embedding.factors import stacked
-from mfgnn.generalization.gap.linear_response import RANKS, LinearResponse
+from mfgnn.generalization.gap.linear_response import RANKS, LinearResponse, fitted_outputs
 from mfgnn.graphs.base import Dataset
 from mfgnn.linalg import blocks
-from mfgnn.linalg.response import KernelResponse, KernelSketch, LowRankResponse
+from mfgnn.linalg.leave_one_out import KernelResponse, KernelSketch, LowRankResponse
 from mfgnn.measure.base import Measure, checked_data
 from mfgnn.measure.lazy import LazyMeasure
-from mfgnn.measure.problem import Problem, in_standard_units, in_target_units
+from mfgnn.measure.problem import Problem, in_target_units
 from mfgnn.model.tasks import evaluate_loss
 from mfgnn.solvers.lazy import kernel_rows
 
@@ -33,7 +33,7 @@ def influences(
 ) -> Iterator[np.ndarray]:
     """For each new example, the shifts of its prediction: training examples × outputs."""
     embedding, size = embed(problem.model, checked_data(measure, data)), len(problem.labels)
-    fitted = in_standard_units(problem, response.predictions) - response.shifts
+    fitted = fitted_outputs(problem, response)
     at = problem.loss, fitted, problem.labels
     slopes = expand_outputs(evaluate_loss(*at, "slope")).astype(float)
     curvatures = blocks.as_blocks(evaluate_loss(*at, "curvature")).astype(float)

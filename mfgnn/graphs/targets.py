@@ -237,11 +237,16 @@ def class_labels(classes: Sized) -> np.ndarray:
     return np.array([-1, 1]) if len(classes) == 2 else np.arange(len(classes))
 
 
+def class_indices(labels: np.ndarray) -> np.ndarray:
+    """The place of each label's class, or 0 if it is missing. Two classes have the labels ±1."""
+    return np.nan_to_num(labels).clip(0).astype(int)
+
+
 def class_names(classes: tuple[Symbol, ...], labels: np.ndarray) -> np.ndarray:
     """The class of each label: the inverse of `class_labels`."""
     is_mixed = len({isinstance(name, str) for name in classes}) > 1
     names = np.array(classes, object if is_mixed else None)
-    return names[np.searchsorted(class_labels(classes), labels)]
+    return names[class_indices(labels)]
 
 
 def encode_targets(schema: Schema, raw: np.ndarray, source: str) -> np.ndarray:

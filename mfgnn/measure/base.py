@@ -152,7 +152,10 @@ def embedding_for(measure: Measure, data: Dataset | Embedding) -> Embedding:
 
 
 def predict_in_parts(
-    measure: Measure, data: Dataset | Embedding, predict: Callable[[Embedding], Values]
+    measure: Measure,
+    data: Dataset | Embedding,
+    predict: Callable[[Embedding], Values],
+    part_size: int | None = None,
 ) -> Values:
     """``predict`` of `embedding_for`, for a part of a large node task at a time.
 
@@ -160,7 +163,9 @@ def predict_in_parts(
     """
     if isinstance(data, Embedding):
         return predict(data)
-    parts = [predict(part) for part in embed_in_parts(measure.model, checked_data(measure, data))]
+    parts = list(
+        map(predict, embed_in_parts(measure.model, checked_data(measure, data), part_size))
+    )
     return to_target_units(measure.model.target_scaling, _joined(measure, parts, len(data)))
 
 

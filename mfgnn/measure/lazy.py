@@ -9,7 +9,7 @@ References:
     Chizat, Oyallon and Bach, "On lazy training in differentiable programming", NeurIPS 2019.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -24,8 +24,8 @@ from mfgnn.embedding.factors import Factors, TraceableMatrix, as_matrix, traceab
 from mfgnn.embedding.kernel import (
     CLOSED_FORMS,
     activation_means,
+    cancelling_covariance,
     covariance_product,
-    feature_covariance,
     feature_means,
     scaled,
 )
@@ -46,6 +46,8 @@ from mfgnn.status import Status
 
 # A traced embedding has no factor of its kernel. So many draws from the prior stand in for it.
 _NUM_DRAWS = 4096
+# The nodes that are predicted together: enough for their kernel to go to the device.
+_PART_NODES = 2**16
 
 
 def why_no_kernel(model: Model, prior: Prior, num_outputs: int) -> str:
@@ -82,12 +84,16 @@ class Expansion:
         """s at hidden weights u."""
         return self.ridges(on_host=namespace(self, hidden) is np).at(self.density.model, hidden)
 
-    def predict(self, factors: Factors) -> np.ndarray:
+    def predict(
+        self,
+        factors: Factors,
+        covariance: Callable[[Factors, Factors], np.ndarray] = cancelling_covariance,
+    ) -> np.ndarray:
         """f as examples × outputs, for factors on the host."""
         (types, coefficients, _), std = self.ridges(on_host=True), self.density.prior_scale
         own = scaled(Factors(types, expand_outputs(coefficients).T, factors.model), std)
         factors, mean = scaled(factors, std), self._mean(own.types)
-        sums = feature_covariance(factors, own) + feature_means(factors)[:, None] * mean
+        sums = covariance(factors, own) + feature_means(factors)[:, None] * mean
         return self.density.output.variance * sums
 
     def predict_in_jax(self, factors: Factors) -> jax.Array:
@@ -129,7 +135,7 @@ class LazyMeasure(GibbsMeasure):
                 return squeeze_outputs(law.predict_in_jax(embedding.require_factors()))
             return squeeze_outputs(law.in_float64().predict(embedding.host_factors()))
 
-        return predict_in_parts(self, data, on_part)
+        return predict_in_parts(self, data, on_part, _PART_NODES)
 
     def covariance(self, data: Dataset | Embedding) -> Covariance:
         embedding, density = embedding_for(self, data), self._law.density

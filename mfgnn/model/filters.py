@@ -14,7 +14,7 @@ import scipy.sparse
 from jax.typing import ArrayLike
 
 from mfgnn.arguments import choose, hashable
-from mfgnn.arrays import Tensor, namespace
+from mfgnn.arrays import Tensor, map_in_threads, namespace
 from mfgnn.errors import InputError
 from mfgnn.graphs import batches
 from mfgnn.graphs.scaling import Values
@@ -25,6 +25,7 @@ Entries: TypeAlias = tuple[ArrayLike, ArrayLike]
 # The chance that the walk of PageRank returns to its start, as in Gasteiger et al. (2019). At this
 # value, so many steps of Chebyshev's iteration leave an error of 3e-5.
 _TELEPORT, _PAGERANK_STEPS = 0.1, 24
+_THREAD_ROWS = 2**15
 
 
 class NormLimit(NamedTuple):
@@ -187,7 +188,18 @@ def host_product(
     graph_filter: Filter, matrix: scipy.sparse.csr_array
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Multiplies by G, given its `filter_matrix`."""
-    return functools.partial(graph_filter._product, matrix.__matmul__)
+    return functools.partial(graph_filter._product, functools.partial(_threaded_product, matrix))
+
+
+def _threaded_product(matrix: scipy.sparse.csr_array, values: np.ndarray) -> np.ndarray:
+    """SciPy's product takes one core, which mostly waits for memory."""
+    if matrix.shape[0] <= _THREAD_ROWS:
+        return matrix @ values
+    values, product = np.ascontiguousarray(values), np.empty(values.shape)
+    parts = [slice(start, start + _THREAD_ROWS) for start in range(0, len(values), _THREAD_ROWS)]
+    for rows, part in zip(parts, map_in_threads(lambda x: matrix[x] @ values, parts), strict=True):
+        product[rows] = part
+    return product
 
 
 def filter_matrix(graph_filter: Filter, graphs: jraph.GraphsTuple) -> scipy.sparse.csr_array:

@@ -256,7 +256,7 @@ class Network(abc.ABC):
         features, coloured = self._with_degree_bins(scaled, graphs.receivers), graphs
         graphs = scaled_weights(self.weight_scale, graphs)
         multiply = functools.partial(propagate, filter_of(self), graphs)
-        filtered = _powers(multiply, self._messages(features), self.hops)
+        filtered = _powers(multiply, {0: self._messages(features)}, self.hops)
         embedded = self._assemble(features, [filtered[hop] for hop in self.hops])
         size = embedded.shape[1]
         hidden, output = split(params, max(len(params) - size - fingerprint_size(self), 1))
@@ -395,12 +395,33 @@ class NodeEmbeddings:
     Dense features are filtered over the whole batch up to the hop before the last. Sparse ones
     stay sparse, and are multiplied by the wanted rows of Gᵏ. PageRank has no sparse rows, so it is
     applied to all nodes.
+
+    ``latest`` may hold an earlier instance, which is taken out. If it filtered the same features in
+    the same way, this one goes on from its powers.
     """
 
-    def __init__(self, model: Network, graphs: jraph.GraphsTuple) -> None:
-        self._model, graph_filter = model, filter_of(model)
-        self._filter = filter_matrix(graph_filter, scaled_weights(model.weight_scale, graphs))
-        self._is_local, nodes = is_local(graph_filter), graphs.nodes
+    def __init__(
+        self,
+        model: Network,
+        graphs: jraph.GraphsTuple,
+        latest: list["NodeEmbeddings"] | None = None,
+    ) -> None:
+        self._model, self._graphs, graph_filter = model, graphs, filter_of(model)
+        self._is_local = is_local(graph_filter)
+        self._is_sparse = self._is_local and scipy.sparse.issparse(graphs.nodes)
+        self._filter, self._features, known = self._start(latest or [])
+        whole = [0, *(hop - self._is_local for hop in model.hops if hop and not self._is_sparse)]
+        self._filtered = _powers(host_product(graph_filter, self._filter), known, whole)
+
+    def _start(
+        self, latest: list["NodeEmbeddings"]
+    ) -> tuple[scipy.sparse.csr_array, np.ndarray, dict[int, np.ndarray]]:
+        """The matrix of the filter, F, and the powers that are known."""
+        model, graphs, nodes = self._model, self._graphs, self._graphs.nodes
+        if latest and latest[0]._graphs is graphs and _filters_alike(latest[0]._model, model):
+            earlier = latest.pop()
+            return earlier._filter, earlier._features, earlier._filtered
+        latest.clear()
         if not self._is_local and scipy.sparse.issparse(nodes):
             if math.prod(nodes.shape) > MAX_DENSE_ENTRIES:
                 raise InputError(
@@ -409,13 +430,11 @@ class NodeEmbeddings:
                     'Use the filter "sym" with more hops.'
                 )
             nodes = nodes.toarray()
-        self._is_sparse = scipy.sparse.issparse(nodes)
+        matrix = filter_matrix(filter_of(model), scaled_weights(model.weight_scale, graphs))
         nodes = nodes if self._is_sparse else np.asarray(nodes)
         features = scaled_features(model.feature_scaling, nodes.astype(float, copy=False))
-        self._features = model._with_degree_bins(features, graphs.receivers)
-        whole = [0, *(hop - self._is_local for hop in model.hops if hop and not self._is_sparse)]
-        multiply = host_product(graph_filter, self._filter)
-        self._filtered = _powers(multiply, model._messages(self._features), whole)
+        features = model._with_degree_bins(features, graphs.receivers)
+        return matrix, features, {0: model._messages(features)}
 
     def rows(self, nodes: np.ndarray | slice) -> Float[np.ndarray, "nodes dim"]:
         """z for these nodes, in float64."""
@@ -446,15 +465,21 @@ class NodeEmbeddings:
         return self._sparse_hops(rows @ self._filter, hops - 1)
 
 
+def _filters_alike(first: Network, second: Network) -> bool:
+    names = "__class__", "filter", "weight_scale", "feature_scaling", "degree_bins"
+    return all(getattr(first, name) == getattr(second, name) for name in names)
+
+
 def _powers(
-    multiply: Callable[[Values], Values], values: Values, hops: Sequence[int]
+    multiply: Callable[[Values], Values], known: dict[int, Values], hops: Sequence[int]
 ) -> dict[int, Values]:
-    """Gᵏ·values for each of these k."""
-    found = {}
-    for hop in range(max(hops) + 1):
-        values = multiply(values) if hop else values
-        if hop in hops:
-            found[hop] = values
+    """Gᵏ·values for each of these k, from those for k = 0 and perhaps others."""
+    found: dict[int, Values] = {}
+    for hop in sorted(hops):
+        start = max(power for power in known | found if power <= hop)
+        found[hop] = (known | found)[start]
+        for _ in range(start, hop):
+            found[hop] = multiply(found[hop])
     return found
 
 

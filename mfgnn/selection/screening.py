@@ -106,7 +106,8 @@ class Screening:
     samples: tuple[Dataset, ...]
     least_squares: LeastSquares
     _found: dict[Design, tuple[Network, RidgeFit]] = dataclasses.field(default_factory=dict)
-    _cache: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    _factors: dict[Network, Factors] = dataclasses.field(default_factory=dict)
+    _known: dict[Network | Fingerprint, _Moments] = dataclasses.field(default_factory=dict)
 
     def run(self, bar: Progress) -> list[Candidate]:
         """All candidates, with the best one first."""
@@ -145,7 +146,8 @@ class Screening:
                         break
                 if best is not first:
                     break
-        self._cache.clear()
+        self._factors.clear()
+        self._known.clear()
         ranked = sorted(self._found, key=lambda design: (design != best, self._fit(design).score))
         return [self._candidate(*self._found[design]) for design in ranked]
 
@@ -247,22 +249,22 @@ class Screening:
 
     def _node_moments(self, model: Network) -> _Moments:
         summed = dataclasses.replace(model, readout="sum", intercept=0)
-        if (_Moments, summed) not in self._cache:
+        if summed not in self._known:
             factors = self._unscaled(model)
             types = factors.types * column_scales(model, factors.types.shape[1])
-            self._cache[_Moments, summed] = self._moments(Factors(types, factors.pooling, summed))
-        means, covariance = self._cache[_Moments, summed]
+            self._known[summed] = self._moments(Factors(types, factors.pooling, summed))
+        means, covariance = self._known[summed]
         if model.readout == "sum":
             return _Moments(means, covariance)
         return _Moments(means / self._sizes, covariance / np.outer(self._sizes, self._sizes))
 
     def _fingerprint_moments(self, fingerprint: Fingerprint) -> _Moments:
-        if fingerprint not in self._cache:
+        if fingerprint not in self._known:
             model = dataclasses.replace(self._template, fingerprint=fingerprint, intercept=0)
             types = scipy.sparse.vstack([fingerprints_of(model, each) for each in self.samples])
             factors = Factors(types, scipy.sparse.eye_array(types.shape[0], format="csr"), model)
-            self._cache[fingerprint] = self._moments(factors)
-        return self._cache[fingerprint]
+            self._known[fingerprint] = self._moments(factors)
+        return self._known[fingerprint]
 
     def _moments(self, factors: Factors) -> _Moments:
         problem, model, (num_types, dimension) = self.problem, factors.model, factors.types.shape
@@ -286,10 +288,10 @@ class Screening:
         plain = dataclasses.replace(
             model, readout="sum", input_scale=1, bias_scale=None, intercept=0, output_scale=1
         )
-        if plain not in self._cache:
+        if plain not in self._factors:
             parts = (host_factors(plain, each) for each in self.samples)
-            self._cache[plain] = functools.reduce(stacked, parts)
-        return self._cache[plain]
+            self._factors[plain] = functools.reduce(stacked, parts)
+        return self._factors[plain]
 
     @functools.cached_property
     def _sizes(self) -> np.ndarray:

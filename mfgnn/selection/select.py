@@ -11,14 +11,12 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from mfgnn.arguments import choose, count, optional, positive, random_key
+from mfgnn.arguments import choose, optional, positive, random_key
 from mfgnn.arrays import single_threaded_blas
 from mfgnn.errors import InputError, warn
-from mfgnn.generalization.gap.linear_response import LinearResponse, response_at
-from mfgnn.generalization.influence import influences
+from mfgnn.generalization.gap.linear_response import response_at
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.nodes import NodeDataset
-from mfgnn.measure.base import Measure
 from mfgnn.measure.lazy import why_no_kernel
 from mfgnn.measure.problem import (
     Problem,
@@ -34,12 +32,12 @@ from mfgnn.model.standardisation import fit_targets
 from mfgnn.model.tasks import as_loss, default_loss, is_residual_loss, task_of
 from mfgnn.progress import Progress
 from mfgnn.randomness import numpy_generator
-from mfgnn.report.tables import Table
 from mfgnn.selection import TOLERANCE
 from mfgnn.selection.candidates import Candidate, candidate_table, command_flags, rounded
 from mfgnn.selection.feature_learning import CloudSearch, has_real_features
-from mfgnn.selection.fitted import Finalist, FittedModel, fitted_model
+from mfgnn.selection.fitted import Finalist, fitted_model
 from mfgnn.selection.least_squares import LeastSquares
+from mfgnn.selection.result import VALIDATED, Selection
 from mfgnn.selection.screening import Screening
 from mfgnn.selection.stiffness import PathPoint, search_alpha
 from mfgnn.selection.weights import example_weights
@@ -59,93 +57,6 @@ _MAX_VALID_SCREENED, _MAX_VALID = 1024, 8192
 _LAZY_ALPHA = 1e-4
 _MAX_MOVES = 32
 _CLOUDS = "dynamics: a trained cloud. Only the best is cross-validated, if it seems to win."
-VALIDATED = "The validation set helped to choose, so its scores are a little optimistic."
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Selection:
-    """The result of `select_model`.
-
-    Attributes:
-        problem: The training examples with the chosen model and α.
-        solution: The fitted model, with its error and status. `save` stores it.
-        response: The linear response of its measure, with its leave-one-out risk and accuracy.
-            Having been minimised over the candidates, the risk is a little optimistic. For a
-            trained cloud, its predictions and all that follows from them are cross-validated.
-        table: Every candidate, with the chosen one first.
-    """
-
-    problem: Problem
-    solution: FittedModel
-    response: LinearResponse
-    table: Table
-    _candidates: tuple[Candidate, ...]
-    _indices: np.ndarray
-    """The place of each example of the problem in the data that was given."""
-
-    @property
-    def measure(self) -> Measure:
-        """That of the fitted model: a `GibbsMeasure`, or the `TimeAverage` of a trained cloud."""
-        return self.solution.measure
-
-    @property
-    def regime(self) -> str:
-        """The one that won: ``"lazy"`` or ``"feature learning"``."""
-        return self.solution.regime
-
-    @property
-    def flags(self) -> str | None:
-        """The flags that give any command this problem. Weights or code of yours give None."""
-        return command_flags(self.problem)
-
-    def predict_interval(self, data: Dataset, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """Predicts an interval for each real target. `FittedModel` says what that assumes.
-
-        Args:
-            data: Examples like the training set. They need no labels.
-            level: The share of the targets that the intervals are to cover.
-
-        Returns:
-            The lower and the upper ends, each in the shape of the predictions.
-        """
-        return self.solution.predict_interval(data, level)
-
-    def predict_set(self, data: Dataset, level: float = 0.9) -> np.ndarray:
-        """Predicts the plausible classes of each example. `FittedModel` says what that assumes.
-
-        Args:
-            data: Examples like the training set. They need no labels.
-            level: The share of the sets that are to hold the true class.
-
-        Returns:
-            Booleans, as examples × classes; for several tasks, examples × tasks × 2.
-        """
-        return self.solution.predict_set(data, level)
-
-    def influential_examples(self, data: Dataset, number: int = 5) -> tuple[np.ndarray, np.ndarray]:
-        """Finds the training examples whose removal would move each prediction most.
-
-        It is an estimate by linear response, which takes a pass over the kernel for each example.
-
-        Args:
-            data: Examples like the training set. They need no labels.
-            number: How many to find for each.
-
-        Returns:
-            Their indices in the data that `select_model` was given, as examples × number with the
-            most influential first; and how far the prediction would move without each, with a last
-            axis for several outputs.
-        """
-        number, indices, shifts = count("number", number), [], []
-        for each in influences(self.problem, self.measure, self.response, data):
-            indices.append(np.argsort(-np.linalg.norm(each, axis=1), kind="stable")[:number])
-            shifts.append(
-                each[indices[-1]] if self.problem.num_outputs > 1 else each[indices[-1], 0]
-            )
-        return self._indices[np.array(indices)], np.array(shifts)
-
-    def __repr__(self) -> str:
-        return f"Selection({self.problem.model}, alpha={self.problem.alpha:g})"
 
 
 @single_threaded_blas()
@@ -383,7 +294,7 @@ def _solve(
 ) -> Finalist:
     """The Gibbs measure: its lazy limit if γ was chosen for that, or if that is near enough."""
     assert options.tolerance
-    solution, response = None, point.response
+    solution = None
     if not why_no_kernel(problem.model, problem.prior, problem.num_outputs):
         solution = solve_lazily(problem, options.tolerance, Work(), point.dual_variables)
     if solution is None or not (is_lazy or solution.converged):
@@ -394,11 +305,8 @@ def _solve(
             )
     if solution.status == str(Status.DIVERGED) or not np.isfinite(solution.predictions).all():
         raise InputError(solution.message)
-    if solution.method != "lazy":
+    if solution.method == "lazy":
+        response = dataclasses.replace(point.response, unconverged=int(not solution.converged))
+    else:
         response = response_at(problem, solution.measure, whole=True)
     return Finalist(problem, solution, response, point.candidate.valid_risk)
-
-
-def candidates_of(selection: Selection) -> tuple[Candidate, ...]:
-    """The rows of the table."""
-    return selection._candidates

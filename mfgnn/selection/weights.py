@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from mfgnn.errors import InputError
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.schema import format_values
+from mfgnn.graphs.targets import class_indices
 
 
 def example_weights(
@@ -21,8 +22,7 @@ def example_weights(
         return weights
     if (classes := data.classes) is None:
         raise InputError("class_weight needs one column of classes. Use sample_weight.")
-    # Two classes have the labels ±1, and more have 0 … C − 1.
-    indices = np.nan_to_num(data.labels).clip(0).astype(int)
+    indices = class_indices(data.labels)
     if isinstance(class_weight, Mapping):
         for name in class_weight.keys() - set(classes):
             raise InputError(

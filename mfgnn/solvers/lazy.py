@@ -14,7 +14,13 @@ import numpy as np
 from mfgnn.arrays import Tensor, evenly_spaced, max_norm
 from mfgnn.embedding.base import expand_outputs, squeeze_outputs, sum_outputs
 from mfgnn.embedding.factors import Factors, feature_tiles, ridge_sum_and_gradient
-from mfgnn.embedding.kernel import CLOSED_FORMS, scaled, scaled_columns, used_part
+from mfgnn.embedding.kernel import (
+    CLOSED_FORMS,
+    feature_covariance,
+    scaled,
+    scaled_columns,
+    used_part,
+)
 from mfgnn.embedding.kernel_factor import MAX_EXACT_EXAMPLES, MAX_PAIRS, KernelFactor, kernel_factor
 from mfgnn.embedding.matrices import HostMatrix
 from mfgnn.errors import InputError
@@ -215,7 +221,8 @@ def _kernel_error(factors: Factors, factor: KernelFactor, law: Expansion, state:
     whole = Expansion.of(
         law.density, RidgeSum.of(factors, state.dual_variables, num_outputs), law.kl
     )
-    exact, fitted = whole.predict(used_part(factors, rows)), state.predictions.reshape(size, -1)
+    exact = whole.predict(used_part(factors, rows), feature_covariance)
+    fitted = state.predictions.reshape(size, -1)
     of_form = CLOSED_FORMS[factors.model.activation].error * max_norm(fitted)
     return float(max_norm(exact - fitted[rows]) + of_form)
 

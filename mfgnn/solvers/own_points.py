@@ -11,7 +11,7 @@ from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.base import Embedding
 from mfgnn.linalg.covariance import Covariance
 from mfgnn.linalg.features import FeatureMatrix, StoredMatrix, for_outputs
-from mfgnn.linalg.response import KernelSketch
+from mfgnn.linalg.leave_one_out import KernelSketch
 from mfgnn.measure.density import Density, MarginalDensity
 from mfgnn.measure.gibbs import GibbsMeasure, law_of
 from mfgnn.measure.problem import Problem

@@ -114,11 +114,11 @@ def check_no_deadlock(mesh):
 if __name__ == "__main__":
     folder = Path(sys.argv[2])
     if sys.argv[1] == "use_cpu_cores":
-        mesh = mf.use_cpu_cores(max(devices._usable_cores(), 2))
+        mesh = mf.use_cpu_cores(max(devices.usable_cores(), 2))
         assert devices.flatten_mesh(mesh).size == mesh.size
         check_no_deadlock(mesh)
     elif sys.argv[1] == "own mesh":
-        jax.config.update("jax_num_cpu_devices", max(devices._usable_cores(), 4))
+        jax.config.update("jax_num_cpu_devices", max(devices.usable_cores(), 4))
         mesh = jax.make_mesh((jax.device_count(),), ("all",))
         # Too late to add threads.
         mf.use_cpu_cores(mesh.size)

@@ -1,6 +1,7 @@
 """The lazy limit: its kernel, its solution, its error, and what its measure feeds."""
 
 import dataclasses
+import warnings
 
 import jax
 import numpy as np
@@ -61,6 +62,18 @@ def test_the_kernel_is_the_integral(activation, on_device, monkeypatch):
         means = np.outer(kernel.feature_means(rows), kernel.feature_means(other or rows))
         found = kernel.feature_covariance(rows, other) + means
         np.testing.assert_allclose(found, grid_kernel(model, COINS, data), atol=3e-3)
+
+
+def test_a_stiff_fit_predicts_many_examples_as_it_does_few(monkeypatch):
+    nodes = mf.ContextualSBM(300, num_features=2).generate(KEY)
+    problem = problem_at(1e5, 1e9, nodes[:200], activation="erf", bias=True)
+    with warnings.catch_warnings(action="ignore"):
+        measure = lazy(problem).measure
+    expected = measure.predict(nodes)
+    monkeypatch.setattr(kernel, "_MAX_ON_HOST", 0)
+    np.testing.assert_allclose(measure.predict(nodes), expected, atol=1e-6)
+    monkeypatch.setattr(kernel, "_MAX_ROUNDING", np.inf)
+    assert np.abs(measure.predict(nodes) - expected).max() > 0.01 * np.abs(expected).max()
 
 
 def test_the_arcsine_of_the_device_is_exact_in_float32():

@@ -6,9 +6,9 @@ import pytest
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import mfgnn as mf
-from mfgnn.linalg.response import KernelResponse, KernelSketch
+from mfgnn.linalg.leave_one_out import KernelResponse, KernelSketch
 from mfgnn.selection.least_squares import LeastSquares
-from mfgnn.selection.select import candidates_of
+from mfgnn.selection.result import candidates_of
 from tests.tasks.grid import random_nodes
 
 KEY = jax.random.key(0)

@@ -12,7 +12,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 
 import mfgnn as mf
 from mfgnn.cli.commands import Gibbs
-from mfgnn.selection.select import candidates_of
+from mfgnn.selection.result import candidates_of
 
 KEY = jax.random.key(0)
 FIXED = {"hops": (0, 1), "filter": "sum", "readout": "sum", "input_scale": 0.5}
@@ -32,6 +32,13 @@ TRAIN, TEST = chains(0, 80), chains(1, 200)
 
 def select(data, **options):
     return mf.select_model(data, key=KEY, progress=False, **options)
+
+
+def test_a_lazy_fit_that_misses_its_tolerance_says_so_in_its_response():
+    assert select(TRAIN[0], **FIXED).response.unconverged == 0
+    with pytest.warns(mf.ConvergenceWarning):
+        chosen = select(TRAIN[0], tolerance=1e-12, **FIXED)
+    assert (chosen.solution.method, chosen.response.unconverged) == ("lazy", 1)
 
 
 def test_a_trained_cloud_wins_where_one_direction_of_many_matters(tmp_path):

@@ -12,7 +12,8 @@ import scipy.stats
 
 import mfgnn as mf
 from mfgnn.embedding import embed as embedding
-from mfgnn.model import networks
+from mfgnn.embedding.factors import embed_nodes
+from mfgnn.model import filters, networks
 from tests import dense_network
 from tests.own_parts import LazyWalk
 from tests.tasks.grid import random_graphs, random_nodes
@@ -84,6 +85,16 @@ def test_a_large_node_task_is_predicted_in_parts(data, monkeypatch):
     parts = list(embedding.embed_in_parts(cloud.model, data))
     assert [part.num_examples for part in parts] == [5] * 5
     np.testing.assert_allclose(cloud.predict(data), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("data", [NODES, SPARSE])
+def test_networks_in_turn_share_their_filtering_and_no_wrong_part_of_it(data, monkeypatch):
+    monkeypatch.setattr(filters, "_THREAD_ROWS", 7)
+    models = [mf.GCN(hops=hops) for hops in [(2,), (4,), (0, 3), (1,)]]
+    models += [mf.GCN(filter="rw"), mf.MPGNN(filter="rw"), mf.GCN(filter="ppr"), mf.GCN(hops=(3,))]
+    for model in models:
+        expected = dense_network.factors(model, data)[0][data.indices]
+        np.testing.assert_allclose(embed_nodes(model, data), expected, atol=1e-4)
 
 
 def test_the_force_of_several_outputs_is_the_gradient_of_the_dense_risk():

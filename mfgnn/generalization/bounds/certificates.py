@@ -27,7 +27,7 @@ from mfgnn.compilation import Program
 from mfgnn.embedding.base import expand_outputs, squeeze_outputs, sum_outputs
 from mfgnn.linalg import blocks
 from mfgnn.linalg.features import FeatureMatrix
-from mfgnn.linalg.response import LowRankResponse
+from mfgnn.linalg.leave_one_out import LowRankResponse
 from mfgnn.measure.density import Density, PointMasses
 from mfgnn.model.losses import Loss
 

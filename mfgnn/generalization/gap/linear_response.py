@@ -25,7 +25,7 @@ from mfgnn.generalization.training_sample import (
 )
 from mfgnn.linalg import blocks
 from mfgnn.linalg.covariance import Covariance
-from mfgnn.linalg.response import (
+from mfgnn.linalg.leave_one_out import (
     KernelResponse,
     KernelSketch,
     LowRankResponse,
@@ -172,11 +172,16 @@ def kernel_response(
     )
 
 
+def fitted_outputs(problem: Problem, response: LinearResponse) -> np.ndarray:
+    """The predictions before any example is left out, as the loss takes them."""
+    return in_standard_units(problem, response.predictions) - response.shifts
+
+
 def with_predictions(
     problem: Problem, response: LinearResponse, left_out: np.ndarray
 ) -> LinearResponse:
     """The response of `response_at` with ``whole``, corrected by predictions from real refits."""
-    fitted = in_standard_units(problem, response.predictions) - response.shifts
+    fitted = fitted_outputs(problem, response)
     shifts, zeros = left_out - fitted, np.zeros(len(fitted))
     terms = loss_change(problem.loss, fitted, shifts, problem.labels)
     refitted = LeaveOneOut(terms, shifts, response.leverages, zeros, zeros, zeros[0])
