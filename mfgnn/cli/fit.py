@@ -286,7 +286,7 @@ def _figure_files(selection: mf.Selection, parts: dict[str, Scores]) -> dict[str
     ax.set(xlabel="α·γ² (how closely the data are fitted)", ylabel="risk")
     # The path may span less than a decade.
     tried = [each.stiffness for each in path]
-    ax.set_xticks(tried, [f"{each:g}" for each in tried], rotation=45 * (len(tried) > 5))
+    ax.set_xticks(tried, [f"{each:.2g}" for each in tried], rotation=45 * (len(tried) > 5))
     ax.set_xticks([], minor=True)
     ax.set_title("Choice of the stiffness", fontsize=10)
     ax.legend(frameon=False, fontsize=8)

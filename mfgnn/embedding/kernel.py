@@ -38,7 +38,7 @@ from mfgnn.work import evaluation_work, spend
 
 # Up to this many arcsines, NumPy's float64 is done before a program for the device is compiled.
 _MAX_ON_HOST = 2**25
-# The examples that test float32, and its largest error on them, relative to their largest value.
+# The examples that test float32, and its largest error on them, relative to their median value.
 _NUM_PROBES, _MAX_ROUNDING = 8, 1e-3
 # The types along each side of a tile of κ.
 _TILE = 1024
@@ -211,7 +211,7 @@ def cancelling_covariance(rows: Factors, columns: Factors) -> np.ndarray:
         return feature_covariance(rows, columns)
     sample = used_part(rows, evenly_spaced(rows.pooling.shape[0], _NUM_PROBES))
     exact, rounded = (feature_covariance(sample, columns, on_host=x) for x in (True, False))
-    is_precise = max_norm(rounded - exact) <= _MAX_ROUNDING * max_norm(exact)
+    is_precise = max_norm(rounded - exact) <= _MAX_ROUNDING * np.median(np.abs(exact))
     return feature_covariance(rows, columns, on_host=None if is_precise else True)
 
 

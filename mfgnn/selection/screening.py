@@ -123,6 +123,11 @@ class Screening:
         def changed(design: Design, **changes: Any) -> Design:
             return design._replace(nodes=self._scaled(design.nodes, **changes))
 
+        def with_degrees(best: Design) -> Design:
+            if "degree_bins" in self.fixed or best.nodes.degree_bins:
+                return best
+            return best_of([changed(best, degree_bins=self._degree_bins)], best)
+
         start = Design(without_fingerprint(self._template), self._template.fingerprint)
         best = best_of(changed(start, **changes) for changes in self._structures())
         nodes_matter = True
@@ -133,11 +138,13 @@ class Screening:
             longer = _lengthened(shared)
             best = best_of([longer if self._gains(longer, shared) else shared], best)
         if nodes_matter or not best.fingerprint:
+            # Other features would have to be filtered through every hop of a whole graph again.
+            is_nodes = isinstance(self.samples[0], NodeDataset)
+            best = with_degrees(best) if is_nodes else best
             while "hops" not in self.fixed and (hops := _DEEPER.get(best.nodes.hops)):
                 if best is (best := best_of([changed(best, hops=hops)], best)):
                     break
-            if "degree_bins" not in self.fixed and not best.nodes.degree_bins:
-                best = best_of([changed(best, degree_bins=self._degree_bins)], best)
+            best = best if is_nodes else with_degrees(best)
             for factor in () if "input_scale" in self.fixed else (2, 1 / 2):
                 first = best
                 for _ in range(_MAX_DOUBLINGS):

@@ -66,14 +66,14 @@ def test_the_kernel_is_the_integral(activation, on_device, monkeypatch):
 
 def test_a_stiff_fit_predicts_many_examples_as_it_does_few(monkeypatch):
     nodes = mf.ContextualSBM(300, num_features=2).generate(KEY)
-    problem = problem_at(1e5, 1e9, nodes[:200], activation="erf", bias=True)
+    problem = problem_at(1e5, 1e7, nodes[:200], activation="erf", bias=True, loss="squared")
     with warnings.catch_warnings(action="ignore"):
         measure = lazy(problem).measure
     expected = measure.predict(nodes)
     monkeypatch.setattr(kernel, "_MAX_ON_HOST", 0)
     np.testing.assert_allclose(measure.predict(nodes), expected, atol=1e-6)
     monkeypatch.setattr(kernel, "_MAX_ROUNDING", np.inf)
-    assert np.abs(measure.predict(nodes) - expected).max() > 0.01 * np.abs(expected).max()
+    assert np.abs(measure.predict(nodes) - expected).max() > 0.01
 
 
 def test_the_arcsine_of_the_device_is_exact_in_float32():
