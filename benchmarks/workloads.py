@@ -7,8 +7,11 @@ import jraph
 import mfgnn as mf
 
 
-def gin(width: int = 8, helpers: bool = False) -> mf.Neuron:
-    """A graph isomorphism network of two layers, each with a perceptron of two."""
+def gin(width: int = 8, helpers: bool = False, depth: int | None = None) -> mf.Neuron:
+    """A graph isomorphism network of two layers, each with a perceptron of two.
+
+    With a ``depth`` it is the same function, but leaves the pooling to the library.
+    """
     from flax import nnx
 
     def aggregate(values: jax.Array, graphs: jraph.GraphsTuple) -> jax.Array:
@@ -36,6 +39,7 @@ def gin(width: int = 8, helpers: bool = False) -> mf.Neuron:
 
         def __call__(self, graphs: jraph.GraphsTuple) -> jax.Array:
             hidden = self.second(self.first(graphs.nodes, graphs), graphs)
-            return jnp.tanh(self.output(readout(hidden, graphs)))[:, 0]
+            values = jnp.tanh(self.output(hidden))[:, 0]
+            return values if depth else readout(values, graphs)
 
-    return mf.flax_neuron(GIN, bound=1.0)
+    return mf.flax_neuron(GIN, bound=1.0, depth=depth)

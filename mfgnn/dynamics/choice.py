@@ -9,7 +9,7 @@ from mfgnn.embedding.one_off import one_off
 from mfgnn.linalg import blocks
 from mfgnn.measure.problem import Problem, label_scale
 from mfgnn.model.networks import Network, join, output_weight_on_host, split
-from mfgnn.model.neuron import template_for
+from mfgnn.model.neuron import head_of, template_for
 from mfgnn.model.priors import scattered_values
 from mfgnn.model.tasks import evaluate_loss
 
@@ -34,9 +34,9 @@ def integrator_name(integrator: Integrator | None) -> str | None:
 
 def choose_integrator(problem: Problem, num_particles: int) -> Integrator:
     """`BAOAB`, unless the coupling through the predictions makes it slow or its width too small."""
-    if not isinstance(problem.model, Network):
+    if (head := head_of(problem.model)) is None:
         return BAOAB()
-    coupling, variance = _coupling(problem, problem.model)
+    coupling, variance = _coupling(problem, head)
     fluctuation = (variance / (1 + coupling) / num_particles) ** 0.5
     is_needed = coupling > _MAX_COUPLING or fluctuation > _MAX_FLUCTUATION * label_scale(problem)
     return TwoTimescale() if is_needed and not why_unsupported(problem) else BAOAB()
@@ -53,20 +53,20 @@ def skeleton_tolerance(
 
 
 @np.errstate(all="ignore")
-def _coupling(problem: Problem, model: Network) -> tuple[float, float]:
+def _coupling(problem: Problem, head: Network) -> tuple[float, float]:
     """α·mean ℓ''·Var Φ at the prior and at f = 0, and the mean of Var Φ.
 
     If all neurons' outputs lay along one direction, the first would be the eigenvalue of D·K.
     """
     size = problem.num_outputs
-    generator, shape = np.random.default_rng(0), template_for(model, problem.schema).shape
+    generator, shape = np.random.default_rng(0), template_for(problem.model, problem.schema).shape
     draws = scattered_values(problem.prior, generator, np.ones(_NUM_DRAWS), shape)
     if problem.prior.walls:
         draws = generator.uniform(*problem.prior.walls, draws.shape)
     hidden, raw = split(draws.astype(np.float32), size)
     params = join(hidden, 1.0)
     outputs = np.asarray(one_off(problem.embedding, params).outputs(params))[:, 0]
-    spread = output_weight_on_host(model, raw).var(axis=0).max() / unit_weight(model) ** 2
+    spread = output_weight_on_host(head, raw).var(axis=0).max() / unit_weight(head) ** 2
     variances = spread * np.square(outputs, dtype=float).mean(axis=1)
 
     labels, weights = np.asarray(problem.labels), np.asarray(problem.weights)

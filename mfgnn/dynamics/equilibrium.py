@@ -6,8 +6,8 @@ the draws are moved to the nearest cloud that fits: they minimise, by Gauss–Ne
 
     |δ|²/(2σ²) + (α·h/2)·Σ_i w_i·ℓ''(f*_i)·(f_i(cloud + δ) − f*_i)²,
 
-for the prior's scale σ and the measure's predictions f*. A built-in network moves only its output
-weights, along which no mode is narrow.
+for the prior's scale σ and the measure's predictions f*. A neuron with output weights moves only
+those, along which no mode is narrow.
 """
 
 import functools
@@ -23,8 +23,8 @@ from mfgnn.linalg.response import Response
 from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem, outputs_of
-from mfgnn.model.networks import Network, join, split
-from mfgnn.model.neuron import Params, count_particles
+from mfgnn.model.networks import join, split
+from mfgnn.model.neuron import Params, count_particles, head_of
 from mfgnn.model.priors import like, reflect, stiffnesses
 
 _NUM_STEPS, _ACCURACY, _MAX_ITERATIONS = 4, 1e-3, 64
@@ -79,7 +79,7 @@ def _change(problem: Problem, params: Params, cotangent: jax.Array) -> Params:
     """σ²·Jᵀ·cotangent, for the parameters that may move."""
     cotangent = cotangent.astype("float32").reshape(-1, problem.num_outputs)
     gradient = problem.embedding.pullback(params, cotangent / count_particles(params))
-    if isinstance(problem.model, Network):
+    if head_of(problem.model):
         hidden, output = split(gradient, problem.num_outputs)
         gradient = join(0 * hidden, output)
     return jax.tree.map(lambda x: x / like(stiffnesses(problem.prior), x), gradient)

@@ -17,6 +17,7 @@ from mfgnn.errors import InputError
 from mfgnn.measure.problem import Problem
 from mfgnn.measure.target import Target
 from mfgnn.model.networks import Network, join, split
+from mfgnn.model.neuron import head_of
 from mfgnn.model.priors import Gaussian, Uniform, marginal_prior, prior_score
 from mfgnn.model.tasks import evaluate_loss
 from mfgnn.model.user_code import is_user_defined
@@ -49,8 +50,9 @@ class TwoTimescale(KineticIntegrator[TwoTimescaleState]):
     out. Its path in time is another, and so is its law at a finite width: the bias is of order
     (effective parameters)/h, whatever α is.
 
-    It needs a `GCN` or an `MPGNN`, a `Gaussian` or a `Uniform` prior, and a convex loss with a
-    continuous slope. Its ``acceptance`` is the share of the solves that reached their accuracy.
+    It needs a `GCN`, an `MPGNN` or a `Neuron` with an ``output_scale``; a `Gaussian` or a `Uniform`
+    prior; and a convex loss with a continuous slope. Its ``acceptance`` is the share of the solves
+    that reached their accuracy.
 
     Args:
         friction: As in `BAOAB`.
@@ -144,9 +146,12 @@ def _num_outputs(target: Target, params: Tensor) -> int:
 
 def why_unsupported(problem: Problem) -> str:
     """What the scheme needs and the problem lacks, or "" if nothing."""
-    model, prior = problem.model, problem.prior
-    if not isinstance(model, Network) or "output_weight" in overridden(model, Network):
-        return "the output weight of a GCN or an MPGNN to solve for, and this neuron has none"
+    head, prior = head_of(problem.model), problem.prior
+    if head is None or "output_weight" in overridden(head, Network):
+        return (
+            "an output weight to solve for, as of a GCN or of a Neuron with an output_scale, and "
+            "this neuron has none"
+        )
     kind = Gaussian if isinstance(prior, Gaussian) else Uniform
     if not isinstance(prior, kind) or overridden(prior, kind):
         return f"a Gaussian or a Uniform prior to integrate the output weight, not {prior!r}"

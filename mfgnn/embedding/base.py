@@ -104,6 +104,11 @@ class Embedding(abc.ABC):
         """The model of `factors`, without assembling them."""
         return None
 
+    @property
+    def head(self) -> Network | None:
+        """A network with the a(b) of the model, or None if that has no output weight."""
+        return self.network
+
     def factors(self) -> Factors | None:
         """Z and P, or None if it holds no such matrices, as for a user's neuron."""
         return None

@@ -22,7 +22,7 @@ from mfgnn.embedding.feature_map import FeatureMap
 from mfgnn.embedding.neurons import JraphBatch, padded_batch
 from mfgnn.embedding.tiles import sum_over, tile_sizes
 from mfgnn.model.networks import Network, canonical_network
-from mfgnn.model.neuron import Model, Params
+from mfgnn.model.neuron import Neuron, Params
 
 # About the share of a batch that best-fit packing fills with graphs.
 _FILLED = 0.98
@@ -54,6 +54,10 @@ class Batches(InParts):
     @property
     def network(self) -> Network | None:
         return self.batches.network
+
+    @property
+    def head(self) -> Network | None:
+        return self.batches.head
 
     def factors(self) -> Factors | None:
         if not isinstance(self.batches, FeatureMap):
@@ -152,7 +156,11 @@ def node_batches(
 
 
 def jraph_batches(
-    model: Model, graphs: jraph.GraphsTuple, packing: Packing, *, capacity: tuple[int, int] = (0, 0)
+    model: Neuron,
+    graphs: jraph.GraphsTuple,
+    packing: Packing,
+    *,
+    capacity: tuple[int, int] = (0, 0),
 ) -> Batches:
     """Jraph batches that hold at least ``capacity`` nodes and edges, in one of a few shapes."""
     # jraph's padding graph needs a slot, a node and an edge of its own.

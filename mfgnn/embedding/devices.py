@@ -13,6 +13,7 @@ from mfgnn.arrays import Tree, pytree, static, take, to_host, usable_cores
 from mfgnn.embedding.base import Count, Embedding, Masses, Outputs, PerExample, Potential, Slope
 from mfgnn.embedding.tiles import pad_particles, pad_with_masses
 from mfgnn.errors import InputError
+from mfgnn.model.networks import Network
 from mfgnn.model.neuron import Params, count_particles
 
 AXIS = "devices"
@@ -151,6 +152,10 @@ class _Sharded(Embedding):
     @property
     def peak_size(self) -> int:
         return self.local.peak_size
+
+    @property
+    def head(self) -> Network | None:
+        return self.local.head
 
     def outputs(self, params: Params) -> Outputs:
         return self.local.outputs(params)

@@ -13,6 +13,7 @@ import scipy.sparse
 from mfgnn.arrays import Tensor, Tree, next_power_of_two, to_host
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.batches import Batches, Packing, jraph_batches, node_batches, pack, pack_evenly
+from mfgnn.embedding.colours import Colours, embed_colours, with_pooling
 from mfgnn.embedding.factors import (
     PART_ENTRIES,
     Factors,
@@ -30,6 +31,7 @@ from mfgnn.embedding.neurons import JraphBatch, node_batch
 from mfgnn.embedding.tiles import tile_sizes
 from mfgnn.errors import InputError
 from mfgnn.graphs.base import Dataset
+from mfgnn.graphs.batches import Matrix
 from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.model.fingerprints import fingerprint_matrix
 from mfgnn.model.networks import (
@@ -109,9 +111,10 @@ def encode_embedding(embedding: Embedding) -> dict[str, np.ndarray]:
     """An embedding's examples as arrays for a file: Z and a sparse P, or padded jraph batches."""
     if (factors := embedding.factors()) is not None:
         factors = factors.on_host(np.float32)
-        pooling = scipy.sparse.coo_array(factors.pooling)
-        entries = {"rows": pooling.row, "columns": pooling.col, "weights": pooling.data}
-        return {"types": factors.types, **entries}
+        return {"types": factors.types, **_encode_pooling(factors.pooling)}
+    if isinstance(embedding, Colours):
+        pooling = _encode_pooling(embedding.pooling.on_host(np.float32))
+        return encode_embedding(embedding.quotient) | pooling
     batch = embedding.batches if isinstance(embedding, Batches) else embedding
     assert isinstance(batch, JraphBatch)
     arrays = {name: getattr(batch.graphs, name) for name in _STORED_GRAPH_FIELDS}
@@ -124,16 +127,27 @@ def encode_embedding(embedding: Embedding) -> dict[str, np.ndarray]:
 def decode_embedding(model: Model, arrays: Mapping[str, np.ndarray], size: int) -> Embedding:
     """The inverse of `encode_embedding`, for ``size`` examples."""
     if isinstance(model, Network):
-        entries = arrays["weights"], (arrays["rows"], arrays["columns"])
-        pooling = scipy.sparse.csr_array(entries, (size, len(arrays["types"])))
+        pooling = _decode_pooling(arrays, size, len(arrays["types"]))
         return from_factors(Factors(arrays["types"], pooling, model))
     fields = {name: jnp.asarray(arrays[name]) for name in _STORED_GRAPH_FIELDS}
     names = (name for name in arrays if name.startswith("edge "))
     edges = {name.removeprefix("edge "): jnp.asarray(arrays[name]) for name in names}
     graphs = jraph.GraphsTuple(edges=edges or None, globals=None, **fields)
     if "selected nodes" in arrays:
-        return JraphBatch(graphs, model, jnp.asarray(arrays["selected nodes"])).with_table()
+        batch = JraphBatch(graphs, model, jnp.asarray(arrays["selected nodes"]))
+        if "rows" in arrays:
+            return with_pooling(batch, _decode_pooling(arrays, size, batch.num_examples))
+        return batch.with_table()
     return Batches(JraphBatch(graphs, model).with_table(), jnp.asarray(arrays["examples"]), size)
+
+
+def _encode_pooling(matrix: Matrix) -> dict[str, np.ndarray]:
+    entries = scipy.sparse.coo_array(matrix)
+    return {"rows": entries.row, "columns": entries.col, "weights": entries.data}
+
+
+def _decode_pooling(arrays: Mapping[str, np.ndarray], *shape: int) -> scipy.sparse.csr_array:
+    return scipy.sparse.csr_array((arrays["weights"], (arrays["rows"], arrays["columns"])), shape)
 
 
 def count_types(model: Network, data: Dataset) -> int:
@@ -188,6 +202,8 @@ def _stack_padded(embeddings: Sequence[Tree], length: Callable[[int], int]) -> T
 def _full_batch(model: Model, data: Dataset) -> Embedding:
     sizes, capacity = data.example_sizes, tile_sizes().batch_nodes
     if not isinstance(model, Network):
+        if model.depth is not None and (coloured := embed_colours(model, data)):
+            return coloured
         if isinstance(data, NodeDataset):
             return node_batch(model, data).with_table()
         return _with_tables(jraph_batches(model, data.graphs, pack_evenly(sizes, 2 * capacity)))

@@ -214,10 +214,15 @@ def readout_weights(model: Network, sizes: np.ndarray) -> np.ndarray:
     return np.repeat(model.output_scale * weights, sizes)
 
 
+def distinct_rows(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first row with each pattern of bytes, and the pattern of each row."""
+    rows = np.ascontiguousarray(matrix).view(np.dtype((np.void, matrix.itemsize * matrix.shape[1])))
+    return np.unique(rows.ravel(), return_index=True, return_inverse=True)[1:]
+
+
 def merge_nodes(model: Network, embedded: np.ndarray, sizes: np.ndarray) -> Factors:
     """The factors on the host. The order of the types depends on no order in the data."""
-    rows = np.ascontiguousarray(embedded).view(np.dtype((np.void, embedded[0].nbytes))).ravel()
-    _, first, type_of_node = np.unique(rows, return_index=True, return_inverse=True)
+    first, type_of_node = distinct_rows(embedded)
     owners = np.repeat(np.arange(len(sizes)), sizes)
     pooling = scipy.sparse.csr_array(
         (readout_weights(model, sizes), (owners, type_of_node)), (len(sizes), len(first))

@@ -26,11 +26,6 @@ from mfgnn.model.networks import (
 _TYPES_PER_EXAMPLE = 2
 
 
-def network_of(embedding: Embedding) -> Network | None:
-    """A network with the φ, a and γ·c of the one that was embedded, or None for a `Neuron`."""
-    return unshard(embedding)[0].network
-
-
 def stored_size(embedding: Embedding, num_particles: int) -> int:
     """How many values `hidden_features` stores for each particle, which may be none."""
     size = embedding.cost if _is_by_type(embedding) else embedding.num_examples
@@ -38,14 +33,15 @@ def stored_size(embedding: Embedding, num_particles: int) -> int:
 
 
 def _is_by_type(embedding: Embedding) -> bool:
-    has_dense_types = not getattr(network_of(embedding), "fingerprint", None)
+    network = unshard(embedding)[0].network
+    has_dense_types = network is not None and not network.fingerprint
     return has_dense_types and embedding.cost <= _TYPES_PER_EXAMPLE * embedding.num_examples
 
 
 def hidden_features(embedding: Embedding, hidden: Tensor) -> FeatureMatrix:
-    """H at the rows of ``hidden``, for a built-in network in JAX."""
+    """H at the rows of ``hidden``, for a model with output weights, in JAX."""
     local, mesh = unshard(embedding)
-    model, by_type = local.network, _is_by_type(embedding)
+    model, by_type = local.head, _is_by_type(embedding)
     assert model is not None
     if not stored_size(embedding, len(hidden)):
         return ComputedFeatures(embedding, hidden, model)
@@ -53,7 +49,7 @@ def hidden_features(embedding: Embedding, hidden: Tensor) -> FeatureMatrix:
     def evaluate(local: Embedding, hidden: jax.Array) -> jax.Array:
         if by_type:
             return features(model, hidden, local.require_factors().types)
-        tile = max(local.tile, HOST_TILE)
+        tile = max(local.tile, HOST_TILE if local.network else 1)
         rows = map_tiles(lambda each: output_rows(local, each), join(hidden, 1.0), tile)
         return rows / unit_weight(model)
 

@@ -24,7 +24,7 @@ from mfgnn.embedding.tiles import tile_sizes
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.batches import offsets
 from mfgnn.model.networks import Network, canonical_network
-from mfgnn.model.neuron import Model, Params, count_particles
+from mfgnn.model.neuron import Model, Neuron, Params, count_particles
 
 # Merging equal nodes makes graphs of one size ragged, so it must save at least this share.
 _MIN_SAVING = 0.2
@@ -197,7 +197,7 @@ class _GraphRows:
     nodes: Float[Tensor, "nodes features"]
     ends: Int[Tensor, "edges 2"]
     edges: dict[str, Tensor] | None
-    model: Model = static()
+    model: Neuron = static()
     length: ClassVar[int] = 1
 
     def window(self, first: jax.Array, sizes: jax.Array, capacity: tuple[int, ...]) -> Embedding:
@@ -229,7 +229,7 @@ def _node_rows(model: Network, data: Dataset) -> tuple[_NodeRows, np.ndarray]:
     return _NodeRows(nodes, in_rows, canonical_network(model)), -(-sizes[:, None] // length)
 
 
-def _graph_rows(model: Model, data: Dataset) -> tuple[_GraphRows, np.ndarray]:
+def _graph_rows(model: Neuron, data: Dataset) -> tuple[_GraphRows, np.ndarray]:
     graphs = data.graphs
     ends = np.column_stack([graphs.senders, graphs.receivers])
     ends = ends - np.repeat(offsets(graphs.n_node), graphs.n_edge)[:, None]

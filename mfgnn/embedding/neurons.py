@@ -22,9 +22,18 @@ from mfgnn.embedding.base import (
 )
 from mfgnn.embedding.tiles import BYTES_PER_ACTIVATION, map_tiles, sum_tiles, tile_sizes
 from mfgnn.errors import InputError
+from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.model.message_passing import NeighbourTable, neighbour_table, using_table
-from mfgnn.model.neuron import Model, Params, count_particles, particle_template
+from mfgnn.model.networks import Network
+from mfgnn.model.neuron import (
+    Neuron,
+    Params,
+    count_particles,
+    head_of,
+    neuron_outputs,
+    particle_template,
+)
 
 # 2 GiB in float32.
 _MAX_DENSE_ENTRIES = 2**29
@@ -37,7 +46,7 @@ class JraphBatch(Embedding):
     """A batch from `padded_batch`. Its padding graphs give zero."""
 
     graphs: jraph.GraphsTuple
-    model: Model = static()
+    model: Neuron = static()
     selected: jax.Array | None = None
     """For a node task, the nodes that are the examples."""
     table: NeighbourTable | None = None
@@ -59,6 +68,10 @@ class JraphBatch(Embedding):
         shapes = tuple(jax.ShapeDtypeStruct(x.shape[stacked_axes:], x.dtype) for x in leaves)
         return max(_particle_bytes(structure, shapes) // BYTES_PER_ACTIVATION, self.cost)
 
+    @property
+    def head(self) -> Network | None:
+        return head_of(self.model)
+
     def outputs(self, params: Params) -> Outputs:
         return jnp.moveaxis(map_tiles(jax.vmap(self._neuron), params, self.tile), 0, 2)
 
@@ -76,32 +89,29 @@ class JraphBatch(Embedding):
     def gradient(self, params: Params, masses: Masses, slope: Slope, *rows: jax.Array) -> Params:
         if count_particles(params) * self.peak_size > tile_sizes().stored:
             return super().gradient(params, masses, slope, *rows)
-        outputs, pullback = jax.vjp(jax.vmap(self._neuron, out_axes=2), params)
+        outputs, pullback = jax.vjp(self.untiled_outputs, params)
         cotangent = slope(matmul(outputs, masses), *rows).astype(outputs.dtype)
         return pullback(jnp.broadcast_to(cotangent[..., None], outputs.shape))[0]
+
+    def untiled_outputs(self, params: Params) -> Outputs:
+        """`outputs` of all particles at once."""
+        return jax.vmap(self._neuron, out_axes=2)(params)
 
     def squared_gradients(self, params: Params) -> Params:
         """The gradient of Σ_i Φ(w, X_i)² at each particle, all at once."""
         return jax.vmap(jax.grad(lambda particle: jnp.sum(self._neuron(particle) ** 2)))(params)
 
-    def with_table(self) -> "JraphBatch":
+    def with_table(self, *, symmetric: bool = True) -> "JraphBatch":
         """The batch with a table of neighbours."""
-        table = jax.device_put(neighbour_table(to_host(self.graphs)))
+        table = jax.device_put(neighbour_table(to_host(self.graphs), symmetric=symmetric))
         return dataclasses.replace(self, table=table)
 
     # Every program then finds the neuron already traced.
     @jax.jit
     def _neuron(self, particle: Params) -> PerExample:
         with jax.default_matmul_precision(matmul_precision()), using_table(self.graphs, self.table):
-            values = self.model.apply(particle, self.graphs)
-        rows, size = "graph", len(self.graphs.n_node)
-        if self.selected is not None:
-            rows, size = "node", len(self.graphs.nodes)
-        if values.shape[:1] != (size,) or values.ndim > 2:
-            raise InputError(
-                f"A neuron's apply must return one number for each {rows} of the batch: shape "
-                f"({size},), or ({size}, outputs) for several, not {values.shape}."
-            )
+            per_node = self.selected is not None
+            values = neuron_outputs(self.model, particle, self.graphs, per_node=per_node)
         values = expand_outputs(values)
         if self.selected is not None:
             return values[self.selected]
@@ -127,21 +137,31 @@ def _particle_bytes(
     return total // _MEASURED_PARTICLES
 
 
-def node_batch(model: Model, data: NodeDataset) -> JraphBatch:
-    """The whole graph of a node task, with dense features."""
+def node_batch(model: Neuron, data: NodeDataset) -> JraphBatch:
+    """The whole graph of a node task."""
+    return batch_of_nodes(model, dense_graphs(data), data.indices)
+
+
+def dense_graphs(data: Dataset) -> jraph.GraphsTuple:
+    """The graphs with dense features."""
     graphs = data.graphs
+    if not scipy.sparse.issparse(graphs.nodes):
+        return graphs
     if data.num_nodes * data.num_features > _MAX_DENSE_ENTRIES:
         raise InputError(
             f"A Neuron takes dense features, and {data.num_nodes:,} × {data.num_features:,} are "
             f"over the limit of {4 * _MAX_DENSE_ENTRIES >> 30} GiB. Use GCN or MPGNN, or fewer "
             "features."
         )
-    nodes = graphs.nodes.toarray() if scipy.sparse.issparse(graphs.nodes) else graphs.nodes
-    nodes, ends, edges = jax.tree.map(
-        with_spare_row, (nodes, np.column_stack([graphs.senders, graphs.receivers]), graphs.edges)
-    )
+    return graphs._replace(nodes=graphs.nodes.toarray())
+
+
+def batch_of_nodes(model: Neuron, graphs: jraph.GraphsTuple, selected: np.ndarray) -> JraphBatch:
+    """The batch of these graphs, whose examples are some of their nodes."""
+    ends = np.column_stack([graphs.senders, graphs.receivers])
+    nodes, ends, edges = jax.tree.map(with_spare_row, (graphs.nodes, ends, graphs.edges))
     batch = padded_batch(nodes, ends.T, graphs.n_node, graphs.n_edge, edges)
-    return JraphBatch(jax.tree.map(jnp.asarray, batch), model, jnp.asarray(data.indices, "int32"))
+    return JraphBatch(jax.device_put(batch), model, jax.device_put(selected.astype(np.int32)))
 
 
 def with_spare_row(values: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ from mfgnn.linalg.features import for_outputs
 from mfgnn.measure.base import Measure, checked_data, embedding_for, predict_in_parts
 from mfgnn.measure.output_weight import OutputWeights
 from mfgnn.model.networks import Network, canonical_network, join, raw_output_weight, split
-from mfgnn.model.neuron import Model, Params, as_params, particle_template
+from mfgnn.model.neuron import Model, Params, as_params, head_of, particle_template
 from mfgnn.model.priors import Gaussian, Prior, Uniform, marginal_prior
 from mfgnn.status import Status
 
@@ -42,8 +42,8 @@ class ParticleCloud(Measure):
     Args:
         model: The neuron.
         params: For `GCN` and `MPGNN`, an array of particles × (dim + outputs) with u first and b
-            last. For a `Neuron`, its pytree with a leading axis of particles. A further leading
-            axis holds replicas.
+            last; and so for a `Neuron` with an ``output_scale``. For any other, its pytree with a
+            leading axis of particles. A further leading axis holds replicas.
         schema: The ``schema`` of the training data; other data is then checked against it.
 
     Attributes:
@@ -289,9 +289,9 @@ def with_output_prior(cloud: Cloud, prior: Prior | None) -> Cloud:
 
 def output_law(cloud: ParticleCloud) -> OutputWeights | None:
     """The law of b given u, if the cloud holds only its mean."""
-    if cloud.output_prior is None or not isinstance(cloud.model, Network):
+    if cloud.output_prior is None or (head := head_of(cloud.model)) is None:
         return None
-    return OutputWeights(canonical_network(cloud.model), cloud.output_prior)
+    return OutputWeights(canonical_network(head), cloud.output_prior)
 
 
 def drawn_params(cloud: ParticleCloud, key: jax.Array) -> Params:

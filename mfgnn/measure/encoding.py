@@ -19,7 +19,7 @@ from mfgnn.measure.cloud import (
     with_status,
 )
 from mfgnn.model.networks import NETWORKS, Network, is_built_in
-from mfgnn.model.neuron import Model, Neuron, Params, particle_template
+from mfgnn.model.neuron import STORED_OPTIONS, Model, Neuron, Params, particle_template
 from mfgnn.model.priors import Gaussian, Prior, Uniform
 from mfgnn.storage.settings import describe, from_stored, is_described
 
@@ -42,7 +42,10 @@ def encode_model(model: Model) -> dict[str, Any]:
     names = {kind: name for name, kind in NETWORKS.items()}
     if is_built_in(model):
         return {"name": names[type(model)], **dataclasses.asdict(model)}  # type: ignore[index]
-    return {"name": "own", "description": repr(model)}
+    stored: dict[str, Any] = {"name": "own", "description": repr(model)}
+    if isinstance(model, Neuron):
+        stored["options"] = {name: getattr(model, name) for name in STORED_OPTIONS}
+    return stored
 
 
 def decode_model(stored: dict[str, Any], given: Model | None) -> Model:
@@ -53,12 +56,13 @@ def decode_model(stored: dict[str, Any], given: Model | None) -> Model:
             raise InputError(f"The file holds {model}, not {given}.")
         return model
     description = stored["description"]
-    if isinstance(given, Network):
-        # A repr that names an address cannot be compared.
-        fits = " at 0x" in description or is_described(given, description)
-    else:
-        fits = isinstance(given, Neuron)
-    if given is None or not fits:
+    if isinstance(given, Neuron):
+        # A selection chooses some of them, so the user's own neuron may lack them.
+        return dataclasses.replace(given, **stored.get("options", {}))
+    # A repr that names an address cannot be compared.
+    if not (
+        isinstance(given, Network) and (" at 0x" in description or is_described(given, description))
+    ):
         instead = "" if given is None else f", not {given}"
         raise InputError(
             f"The file holds particles of {description}, and no code is stored. "

@@ -1,7 +1,6 @@
 """A cloud as a Flax NNX module."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from mfgnn.embedding.tiles import particles_per_tile, sum_tiles
 from mfgnn.errors import InputError
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.model.networks import Network
-from mfgnn.model.neuron import Params
+from mfgnn.model.neuron import Params, neuron_outputs
 from mfgnn.model.standardisation import to_target_units
 
 
@@ -47,7 +46,7 @@ class CloudModule(nnx.Module):
         Args:
             graphs: A batch, padded or not, whose edges are listed once in each direction and that
                 has no self-loops, as ``data.to_jraph()`` gives. Sparse features are made dense.
-            per_node: Whether a built-in network predicts each node, as in a node task.
+            per_node: Whether to predict each node, as in a node task.
 
         Returns:
             One prediction for each graph or node, with a last axis of outputs if there are several.
@@ -56,11 +55,13 @@ class CloudModule(nnx.Module):
             graphs = graphs._replace(nodes=graphs.nodes.toarray())
         cloud, nodes = self.to_cloud(), graphs.nodes
         graphs = jax.tree.map(jnp.asarray, graphs)
-        apply: Callable[[Params, jraph.GraphsTuple], jax.Array] = cloud.model.apply
         if isinstance(cloud.model, Network):
             # It scales them itself, before they are rounded to float32.
             graphs = graphs._replace(nodes=nodes)
             apply = functools.partial(cloud.model.apply, per_node=per_node)
+        else:
+            by_node = per_node or bool(cloud.schema and cloud.schema.node_task)
+            apply = functools.partial(neuron_outputs, cloud.model, per_node=by_node)
         cloud.check_features(graphs.nodes.shape[-1])
 
         def on_tile(tile: Params, masses: jax.Array) -> jax.Array:

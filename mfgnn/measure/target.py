@@ -9,7 +9,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from mfgnn.arrays import Tensor, pytree, static
-from mfgnn.embedding.base import Embedding, equal_masses, expand_outputs, squeeze_outputs
+from mfgnn.embedding.base import (
+    Embedding,
+    Masses,
+    Potential,
+    equal_masses,
+    expand_outputs,
+    squeeze_outputs,
+)
 from mfgnn.linalg import blocks
 from mfgnn.model.losses import Loss
 from mfgnn.model.neuron import Params, count_particles
@@ -56,27 +63,47 @@ class Target:
         """
         return jnp.sum(self.weights * self.loss(predictions, self.labels), axis=-1)
 
-    def risk_gradient(self, params: Params) -> Params:
-        """The gradient of the functional derivative δR/δm at each particle.
+    def potential(self, params: Params, masses: Masses | None = None) -> Potential:
+        """The functional derivative δR/δm at each particle, for m the cloud itself.
+
+        At equilibrium a particle has the density π·exp(−α·potential), up to a factor.
 
         Args:
             params: The particles.
+            masses: Their shares of m, which add up to 1. By default they are equal.
 
         Returns:
-            h·∇R, in the structure of ``params``.
+            One number for each particle.
+        """
+        sums = self.embedding.weighted_sum(
+            params, equal_masses(params) if masses is None else masses
+        )
+        slopes = risk_slopes(self.loss, squeeze_outputs(sums), self.labels, self.weights)
+        return self.embedding.potential(params, slopes)
+
+    def risk_gradient(self, params: Params, masses: Masses | None = None) -> Params:
+        """The gradient of the `potential` at each particle.
+
+        Args:
+            params: The particles.
+            masses: As for `potential`.
+
+        Returns:
+            h·∇R if the masses are equal, in the structure of ``params``.
         """
 
         def slope(predictions: jax.Array, labels: jax.Array, weights: jax.Array) -> jax.Array:
             return risk_slopes(self.loss, squeeze_outputs(predictions), labels, weights)
 
-        masses = equal_masses(params)
+        masses = equal_masses(params) if masses is None else masses
         return self.embedding.gradient(params, masses, slope, self.labels, self.weights)
 
-    def force(self, params: Params) -> Params:
+    def force(self, params: Params, masses: Masses | None = None) -> Params:
         """The gradient of `log_density`, F(w_p) = ∇log π(w_p) − α·h·∇R.
 
         Args:
             params: The particles.
+            masses: As for `potential`.
 
         Returns:
             The force on each, in the structure of ``params``.
@@ -84,7 +111,7 @@ class Target:
         return jax.tree.map(
             lambda score, gradient: (score - self.alpha * gradient).astype(score.dtype),
             prior_score(self.prior, params),
-            self.risk_gradient(params),
+            self.risk_gradient(params, masses),
         )
 
     def log_density(self, params: Params) -> Float[Array, ""]:
@@ -128,14 +155,15 @@ class _Shifted(Target):
     shifts: Float[Array, "examples outputs"]
     offsets: Float[Array, "examples outputs"]
 
-    def risk_gradient(self, params: Params) -> Params:
+    def risk_gradient(self, params: Params, masses: Masses | None = None) -> Params:
         def slope(
             predictions: jax.Array, shifts: jax.Array, offsets: jax.Array, *rows: jax.Array
         ) -> jax.Array:
             return risk_slopes(self.loss, squeeze_outputs(predictions - shifts), *rows) + offsets
 
         rows = self.shifts, self.offsets, self.labels, self.weights
-        return self.embedding.gradient(params, equal_masses(params), slope, *rows)
+        masses = equal_masses(params) if masses is None else masses
+        return self.embedding.gradient(params, masses, slope, *rows)
 
 
 def unsaturated(target: Target, params: Params) -> Target:

@@ -11,6 +11,7 @@ References:
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Iterator
 
 import jax
@@ -96,7 +97,7 @@ def pool(values: jax.Array, graphs: jraph.GraphsTuple, reduction: str = "mean") 
 
 @pytree
 class NeighbourTable:
-    """A symmetric adjacency matrix: the first neighbours of each node, and a list of other edges.
+    """An adjacency matrix: the first neighbours of each node, and a list of the other edges.
 
     Entries that only fill a shape have weight zero.
     """
@@ -105,36 +106,45 @@ class NeighbourTable:
     weights: Float[Tensor, "degree nodes"]
     other_ends: Int[Tensor, "2 others"]
     other_weights: Float[Tensor, " others"]
+    transpose: "NeighbourTable | None" = None
+    """None if the matrix is symmetric."""
 
     def multiply(self, values: jax.Array) -> jax.Array:
         """The product of the matrix with one row for each node."""
-
-        def product(_: object, values: jax.Array) -> jax.Array:
-            def messages(senders: Tensor, weights: Tensor) -> jax.Array:
-                return _scaled(values.at[senders].get(mode="promise_in_bounds"), weights)
-
-            first, *rest = map(messages, self.neighbours, self.weights)
-            total = sum(rest, first)
-            if not self.other_weights.size:
-                return total
-            receivers, senders = self.other_ends
-            return total.at[receivers].add(messages(senders, self.other_weights))
-
-        # The transpose of a gather would scatter. This is JAX's one way to declare a linear map
-        # symmetric that supports vmap and both modes of differentiation. It never applies the
+        # The transpose of a gather would scatter. This is JAX's one way to declare the transpose of
+        # a linear map that supports vmap and both modes of differentiation. It never applies the
         # inverse map, which is its first argument, unless that has parameters.
-        return jax.lax.custom_linear_solve(lambda x: x, values, product, symmetric=True)
+        products = self._product, (self.transpose or self)._product
+        return jax.lax.custom_linear_solve(lambda x: x, values, *products)
+
+    def _product(self, _: object, values: jax.Array) -> jax.Array:
+        def messages(senders: Tensor, weights: Tensor) -> jax.Array:
+            return _scaled(values.at[senders].get(mode="promise_in_bounds"), weights)
+
+        first, *rest = map(messages, self.neighbours, self.weights)
+        total = sum(rest, first)
+        if not self.other_weights.size:
+            return total
+        receivers, senders = self.other_ends
+        return total.at[receivers].add(messages(senders, self.other_weights))
 
 
-def neighbour_table(graphs: jraph.GraphsTuple) -> NeighbourTable:
-    """The tables of padded batches on the host, with their leading axes.
+def neighbour_table(graphs: jraph.GraphsTuple, *, symmetric: bool = True) -> NeighbourTable:
+    """The tables of padded batches on the host, with their leading axes."""
+    if symmetric:
+        # Only the padding edges are then self-loops.
+        return _table(graphs, graphs.senders != graphs.receivers)
+    is_kept = np.ones(graphs.senders.shape, bool)
+    reverse = graphs._replace(senders=graphs.receivers, receivers=graphs.senders)
+    return dataclasses.replace(_table(reverse, is_kept), transpose=_table(graphs, is_kept))
 
-    The edges must be in the order of their senders, and listed in both directions.
-    """
+
+def _table(graphs: jraph.GraphsTuple, is_kept: np.ndarray) -> NeighbourTable:
+    """That of the nodes to which each node sends these edges."""
     *leading, num_nodes, _ = graphs.nodes.shape
     senders, receivers = np.atleast_2d(graphs.senders, graphs.receivers)
-    # Only the padding edges are self-loops.
-    batch, edge = np.nonzero(senders != receivers)
+    batch, edge = np.nonzero(np.atleast_2d(is_kept))
+    edge = edge[np.lexsort((senders[batch, edge], batch))]
     node, neighbour, given = senders[batch, edge], receivers[batch, edge], edge_weights(graphs)
     weight = np.ones(len(edge), np.float32) if given is None else np.atleast_2d(given)[batch, edge]
     rank = _rank_among_equals(batch * num_nodes + node)

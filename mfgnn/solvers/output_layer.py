@@ -21,7 +21,7 @@ import numpy as np
 
 from mfgnn.arrays import Tensor, max_norm, only_if
 from mfgnn.embedding.base import Embedding, expand_outputs, squeeze_outputs
-from mfgnn.embedding.hidden_layer import hidden_features, network_of
+from mfgnn.embedding.hidden_layer import hidden_features
 from mfgnn.errors import InputError
 from mfgnn.linalg import blocks
 from mfgnn.linalg.features import FeatureMatrix, for_outputs
@@ -111,9 +111,9 @@ class OutputLayer(DualProblem):
 
     @classmethod
     def of(cls, target: Target, hidden: Tensor, num_outputs: int) -> "OutputLayer":
-        model, prior = network_of(target.embedding), target.prior
+        model, prior = target.embedding.head, target.prior
         if model is None or not isinstance(prior, Gaussian | Uniform):
-            raise InputError("Output weights are solved for only in a built-in network and prior.")
+            raise InputError("Solving for output weights needs some, and a built-in prior.")
         shared, law = hidden_features(target.embedding, hidden), OutputWeights(model, prior)
         risk = functools.partial(risk_and_derivatives, target.loss, target.labels, target.weights)
         alpha = jnp.maximum(target.alpha, _MIN_ALPHA).astype(jnp.float32)

@@ -195,6 +195,8 @@ def why_unbounded(problem: Problem, known: Constants) -> str:
             "The neuron exceeds its bound on a draw from the prior: state the true sup |Φ| as "
             "Neuron(..., bound=)."
         )
+    if isinstance(model, Neuron) and model.bound:
+        return "The neuron is unbounded, because its output weight is: set output_bound."
     if isinstance(model, Neuron):
         return "The neuron has no known bound: state sup |Φ| as Neuron(..., bound=)."
     if math.isinf(activation_of(model).bound):
@@ -236,8 +238,6 @@ def _is_fitted_to_sample(problem: Problem) -> bool:
         return False
     if data.unscaled is not None and not data.unscaled.is_borrowed:
         return True
-    if not isinstance(model, Network):
-        return False
 
     def agree(given: ArrayLike, fitted: ArrayLike) -> bool:
         same_shape = np.shape(given) == np.shape(fitted)
@@ -246,7 +246,9 @@ def _is_fitted_to_sample(problem: Problem) -> bool:
     if model.target_scaling and agree(model.target_scaling, fit_targets(data)):
         return True
     # The graph of a node task is fixed, with all its features.
-    return not isinstance(data, NodeDataset) and bool(
+    if isinstance(data, NodeDataset) or not isinstance(model, Network):
+        return False
+    return bool(
         (model.feature_scaling and agree(model.feature_scaling, fit_features(data)))
         or (model.weight_scale != 1 and agree(model.weight_scale, fit_weights(data)))
     )

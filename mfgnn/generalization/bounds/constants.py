@@ -199,7 +199,7 @@ def constants(problem: Problem, *, form: str = "pooled") -> Constants:
     elif form != "pooled":
         raise InputError(f"The form {form!r} needs a GCN or an MPGNN, not {model!r}.")
     neuron_bound = output_bound = output_limit(1)
-    if isinstance(model, Network) and model.readout == "sum":
+    if model.readout == "sum":
         output_bound = output_limit(largest_graph)
         from_sample.append("largest_graph")
     is_built_in = _has_built_in_neuron(model)
