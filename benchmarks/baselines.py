@@ -28,7 +28,7 @@ def precomputed(data: mf.GraphDataset) -> tuple[np.ndarray, np.ndarray]:
 def losses(params: Any, embedded: Any, owners: Any, sizes: Any, labels: Any) -> jax.Array:
     """The loss of each graph. Particles are summed before nodes are pooled, which is faster."""
     nodes = jnp.tanh(embedded @ params[:, :-1].T) @ jnp.tanh(params[:, -1]) / len(params)
-    pooled = jax.ops.segment_sum(nodes, owners, len(labels), indices_are_sorted=True)
+    pooled = jax.ops.segment_sum(nodes, owners, len(labels))
     return jax.nn.softplus(-labels * pooled / sizes)
 
 

@@ -146,6 +146,6 @@ def sum_losses(
     model: Any, params: Any, embedded: Any, owners: Any, sizes: Any, labels: Any
 ) -> jax.Array:
     nodes = jnp.tanh(embedded @ params[:, :-1].T) @ params[:, -1] / len(params)
-    pooled = jax.ops.segment_sum(nodes, owners, len(labels), indices_are_sorted=True)
+    pooled = jax.ops.segment_sum(nodes, owners, len(labels))
     predictions = model.output_scale * (pooled + model.intercept * params[:, -1].mean())
     return jax.nn.softplus(-labels * predictions)

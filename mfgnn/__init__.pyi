@@ -8,6 +8,8 @@ from .dynamics.integrators import EulerMaruyama as EulerMaruyama
 from .dynamics.integrators import Integrator as Integrator
 from .dynamics.integrators import LeimkuhlerMatthews as LeimkuhlerMatthews
 from .dynamics.integrators import StepInfo as StepInfo
+from .dynamics.resampling import resample as resample
+from .dynamics.run import CallbackInfo as CallbackInfo
 from .dynamics.run import History as History
 from .dynamics.run import KernelReport as KernelReport
 from .dynamics.run import Run as Run
@@ -15,6 +17,7 @@ from .dynamics.simulate import simulate as simulate
 from .dynamics.two_timescale import TwoTimescale as TwoTimescale
 from .embedding.devices import use_cpu_cores as use_cpu_cores
 from .estimate import Estimate as Estimate
+from .estimate import GapHistory as GapHistory
 from .graphs.contextual_sbm import ContextualSBM as ContextualSBM
 from .graphs.dataset import GraphDataset as GraphDataset
 from .graphs.generators import CorePeriphery as CorePeriphery
@@ -27,6 +30,7 @@ from .graphs.multi_index import XORMixture as XORMixture
 from .graphs.nodes import NodeDataset as NodeDataset
 from .learners.base import Fit as Fit
 from .learners.base import Learner as Learner
+from .learners.base import Trajectory as Trajectory
 from .learners.exact import Exact as Exact
 from .learners.langevin import Langevin as Langevin
 from .learners.particles import Particles as Particles

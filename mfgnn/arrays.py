@@ -16,6 +16,8 @@ import threadpoolctl
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from mfgnn.errors import InputError
+
 Tensor: TypeAlias = jax.Array | np.ndarray
 """An array on a device or on the host, for code that runs in both JAX and NumPy."""
 Scalar: TypeAlias = float | Tensor
@@ -113,12 +115,28 @@ def only_if(needed: ArrayLike, compute: Callable[[], Tree], otherwise: Tree) -> 
     return while_loop(lambda carry: carry[0], lambda _: (finished, compute()), start)[1]
 
 
+def backend() -> str:
+    """The platform that computes, which ``jax.default_device`` can change."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return getattr(chosen, "platform", chosen) or jax.default_backend()
+
+
+def frozen(tree: Tree) -> Tree:
+    """The same values without a derivative, in NumPy or JAX."""
+    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
+
+
+def variation(values: Tensor) -> Tensor:
+    """Zero, with the derivatives of these values."""
+    return values - frozen(values)
+
+
 def materialised(values: jax.Array) -> jax.Array:
     """The same floating-point values, which a CPU computes once and stores.
 
     There XLA repeats cheap operations for every use, across a barrier too, but not a division.
     """
-    if jax.default_backend() != "cpu":
+    if backend() != "cpu":
         return values
     return values / jax.lax.optimization_barrier(jnp.ones_like(values))
 
@@ -148,7 +166,7 @@ def blocked_matmul(left: Tensor, right: Tensor) -> Tensor:
     """
     size, columns = right.shape
     count = min(size // _BLOCK_LENGTH, _MAX_PARTIAL_SUMS * size // max(left.size * columns, 1))
-    if count < 2 or namespace(left, right) is np or jax.default_backend() == "cpu":
+    if count < 2 or namespace(left, right) is np or backend() == "cpu":
         return matmul(left, right)
     count = next_power_of_two(count + 1) // 2
     end = size - size % count
@@ -202,6 +220,12 @@ def float64() -> Iterator[None]:
 
 def float64_device() -> jax.Device | str | None:
     """This process's CPU in place of a TPU, and otherwise the setting of the default device."""
-    if jax.default_backend() == "tpu":
+    if backend() != "tpu":
+        return jax.config.jax_default_device  # type: ignore[attr-defined]
+    try:
         return jax.local_devices(backend="cpu")[0]
-    return jax.config.jax_default_device  # type: ignore[attr-defined]
+    except RuntimeError:
+        raise InputError(
+            "A TPU lacks float64, so mfgnn needs the CPU too. Import mfgnn before JAX's first "
+            "operation, or set JAX_PLATFORMS=tpu,cpu."
+        ) from None

@@ -13,7 +13,7 @@ import jax
 import jaxlib
 from jax.experimental.compilation_cache import compilation_cache
 
-from mfgnn.arrays import is_traced, is_tracing
+from mfgnn.arrays import backend, is_traced, is_tracing
 from mfgnn.storage.folders import cache_folder
 
 _MAX_CACHE_BYTES = 2**28
@@ -71,7 +71,7 @@ class Program:
     def _jitted(self, arguments: tuple) -> Any:
         if self._fills_cores and self._fills_cores(*arguments):
             return self._unthreaded
-        return self._by_backend.get(jax.default_backend(), self._plain)
+        return self._by_backend.get(backend(), self._plain)
 
 
 class NestableProgram(Program):

@@ -3,11 +3,30 @@
 import dataclasses
 import math
 import statistics
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mfgnn.errors import InputError
+
+
+class GapHistory(NamedTuple):
+    """An estimate of the gap along training, with a last axis of the recorded steps.
+
+    Attributes:
+        step: The steps of `Langevin`, or the epochs of `SGD`.
+        value: The gap of the cloud at that step.
+        stderr: Its standard error.
+        terms: The numbers that were averaged, with a row for each replicate or fold.
+        risk: The mean training risk. With ``value`` it adds up to the risk on new examples.
+    """
+
+    step: np.ndarray
+    value: np.ndarray
+    stderr: np.ndarray
+    terms: np.ndarray
+    risk: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -21,6 +40,7 @@ class Estimate:
         stderr: Its standard error.
         terms: The numbers that were averaged: one for each replicate, fold or graph.
         unconverged: How many of the underlying fits did not converge.
+        history: The same along training, if a refitting estimator was given ``history=True``.
 
     Examples:
         >>> estimate = mf.Estimate.from_terms([1.0, 2.0, 3.0])
@@ -34,6 +54,7 @@ class Estimate:
     stderr: float
     terms: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0), kw_only=True)
     unconverged: int = dataclasses.field(default=0, kw_only=True)
+    history: GapHistory | None = dataclasses.field(default=None, kw_only=True)
 
     @classmethod
     def from_terms(cls, terms: ArrayLike, *, unconverged: int = 0) -> "Estimate":

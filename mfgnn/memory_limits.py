@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 import jax
 import psutil
 
+from mfgnn.arrays import backend
 from mfgnn.errors import InputError
 
 # What the compiler and its programs take on the host.
@@ -20,7 +21,9 @@ def host_limit() -> int:
 
 
 def accelerator_limit() -> int | None:
-    """The bytes that JAX may use on one accelerator, or None if its devices are CPUs."""
+    """The bytes that JAX may use on one accelerator, or None if a CPU computes."""
+    if backend() == "cpu":
+        return None
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 

@@ -17,6 +17,7 @@ from mfgnn.errors import InputError
 from mfgnn.generalization.bounds.assumptions import checked_delta
 from mfgnn.generalization.conformal import checked_level
 from mfgnn.generalization.training_sample import risk_difference
+from mfgnn.model.networks import Network
 from mfgnn.progress import notify
 from mfgnn.report.bounds import (
     bound_sections,
@@ -187,6 +188,7 @@ def _report(flags: Fit, fit: Evaluation, split: Split, bounds: dict[str, Section
 
 def _model_notes(selection: mf.Selection) -> list[str]:
     solution, chosen = selection.solution, candidates_of(selection)[0]
+    assert isinstance(chosen.model, Network)
     network = describe_network(chosen.model, is_pooled=not selection.problem.schema.node_task)
     figures = (
         f"α·γ² = {chosen.stiffness:g}, about {chosen.num_parameters:,.0f} effective parameters"

@@ -89,7 +89,7 @@ def _measure(
 
     title = f"{problem_title(problem)}, learner {type(learner).__name__.lower()}"
     learner = Tuned(tuned(learner, problem, tune_key))
-    measure, converged = fit_once(learner, problem, fit_key)
+    measure, converged, _ = fit_once(learner, problem, fit_key)
     outputs, labels = np.asarray(problem.predict(measure)), problem.labels_of(data)
     trained, repeated = score(problem, outputs[train], labels[train]), split.is_repeated("test")
     tested = score(

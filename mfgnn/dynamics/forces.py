@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from mfgnn.arguments import overridden
-from mfgnn.arrays import Tensor, evenly_spaced, is_traced, pytree, static, take, to_host
+from mfgnn.arrays import Tensor, backend, evenly_spaced, is_traced, pytree, static, take, to_host
 from mfgnn.compilation import NestableProgram
 from mfgnn.dynamics.choice import skeleton_tolerance
 from mfgnn.dynamics.integrators import Integrator, IntegratorState
@@ -128,7 +128,7 @@ class ForceControl:
         target, mesh = self._exact.target, self._exact.mesh
         if state.skeleton is not None:
             target = dataclasses.replace(target, embedding=state.skeleton)
-            one_cpu = jax.default_backend() == "cpu" and jax.process_count() == 1
+            one_cpu = backend() == "cpu" and jax.process_count() == 1
             if one_cpu and self._start.total_particles * state.skeleton.cost < _MIN_SHARDED_COST:
                 mesh = None
         target = _padded(target, examples=self._pads_examples)

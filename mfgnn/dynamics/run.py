@@ -39,6 +39,29 @@ class Record(NamedTuple):
     observed: PyTree[np.ndarray]
 
 
+class CallbackInfo(NamedTuple):
+    """What the ``callback`` of `simulate` is given. The last three have any axis of replicas.
+
+    Attributes:
+        step: Steps taken.
+        time: τ, the sum of their sizes.
+        alpha: α at the latest step.
+        risk: The training risk, as in `History`.
+        observed: What ``observe`` returned, or None.
+        cloud: The particles.
+    """
+
+    step: int
+    time: float
+    alpha: float
+    risk: np.ndarray
+    observed: PyTree[np.ndarray]
+    cloud: ParticleCloud
+
+
+Callback: TypeAlias = Callable[[CallbackInfo], Any]
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class History:
     """A run at its recorded steps. ``risk`` and ``observed`` start with the axis of replicas.

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from mfgnn.arguments import count, optional, positive, positive_finite
-from mfgnn.arrays import count_bytes
+from mfgnn.arrays import backend, count_bytes
 from mfgnn.dynamics.equilibrium import equilibrium_cloud
 from mfgnn.dynamics.integrators import Integrator, check_integrator
 from mfgnn.dynamics.run import Observe, Run
@@ -203,7 +203,7 @@ def check_memory(problem: Problem, settings: Settings, start: Start, mesh: Mesh 
 
     what = f"{start.total_particles:,} particles"
     advice = "Use fewer particles or replicas, or a lower max_averaged."
-    if mesh is not None and jax.default_backend() == "cpu":
+    if mesh is not None and backend() == "cpu":
         advice += " Each CPU device holds the whole cloud, so fewer of them need less."
     if accelerator_limit() is None:
         require_memory(what, advice, host=host + local_devices * device)

@@ -47,7 +47,7 @@ from mfgnn.dynamics.forces import ForceControl
 from mfgnn.dynamics.forecast import Forecast
 from mfgnn.dynamics.integrators import BAOAB, Integrator, IntegratorState
 from mfgnn.dynamics.interrupts import deferred_signals, on_first_process, reraise_signal
-from mfgnn.dynamics.run import Observe, Record, Run, stack_records
+from mfgnn.dynamics.run import Callback, CallbackInfo, Observe, Record, Run, stack_records
 from mfgnn.dynamics.settings import (
     MAX_AVERAGED_BYTES,
     SAMPLE_INTERVAL,
@@ -93,6 +93,7 @@ def simulate(
     num_replicas: int | None = None,
     init: Measure | HasMeasure | None = None,
     observe: Observe | None = None,
+    callback: Callback | None = None,
     record_every: int = SAMPLE_INTERVAL,
     burn_in: int | None = None,
     anneal: Callable[[jax.Array], ArrayLike] | None = None,
@@ -132,6 +133,8 @@ def simulate(
             equilibrium. By default, draws from the prior.
         observe: A pure JAX function of one cloud that gives an array or a dict of arrays, for
             ``history.observed``.
+        callback: Any Python function of a `CallbackInfo`, called on the host at each record. If it
+            returns True, the run stops there and is tested as at its end.
         record_every: Steps between records of the history. It has no effect on the run.
         burn_in: Steps to leave out of the average; by default the first third. Steps before a
             reduction of an unstable automatic step are always left out.
@@ -180,6 +183,8 @@ def simulate(
             "simulate chooses its steps on the host, so it cannot run under jit, vmap or grad. "
             "Use num_replicas for independent runs, or the fit of a tuned Langevin."
         )
+    if not (callback is None or callable(callback)):
+        raise InputError(f"callback must be a function of a CallbackInfo, not {callback!r}.")
     settings = Settings(
         alpha=float(problem.alpha),
         integrator=BAOAB() if integrator is None else integrator,
@@ -206,7 +211,7 @@ def simulate(
             settings = _with_default_integrator(problem, settings, start, key, path or None)
         settings.integrator.check(problem)
         check_memory(problem, settings, start, mesh)
-        simulation = Simulation(problem, settings, start, key, mesh)
+        simulation = Simulation(problem, settings, start, key, mesh, callback)
         if path:
             identity = Identity(problem, settings, start, simulation.noise_key)
             files = Checkpoints(path, checkpoint_every, identity)
@@ -219,7 +224,7 @@ def simulate(
             simulation.run_to_end(files, bar)
         run = simulation.result()
     # A user who asks for a short run expects it to end before it is stationary.
-    is_short = num_steps and run.status == str(Status.NOT_STATIONARY)
+    is_short = (num_steps or simulation.is_called_off) and run.status == str(Status.NOT_STATIONARY)
     if not (run.converged or (is_short and not state.controller.last_unstable)):
         warnings.warn(run.message, ConvergenceWarning, stacklevel=2)
     return run
@@ -254,12 +259,19 @@ class Simulation:
         noise_key: The key data from which the noise of every step is derived.
         force: How the force is computed, and on which examples predictions are sampled.
         assessment: The latest test of convergence.
+        is_called_off: Whether the callback has stopped the run.
     """
 
     assessment: Assessment
 
     def __init__(
-        self, problem: Problem, settings: Settings, start: Start, key: jax.Array, mesh: Mesh | None
+        self,
+        problem: Problem,
+        settings: Settings,
+        start: Start,
+        key: jax.Array,
+        mesh: Mesh | None,
+        callback: Callback | None = None,
     ) -> None:
         self.problem, self.settings, self.start = problem, settings, start
         self._replicas = np.arange(start.num_replicas or 1)
@@ -269,7 +281,7 @@ class Simulation:
         self._observe = observe and Program(lambda clouds: jax.lax.map(observe, clouds))
         self._queue: collections.deque[tuple[int, steps.Chunk]] = collections.deque()
         self._keys: tuple[int, Tensor] = 0, np.empty((1, 0))
-        self._is_stopped = False
+        self._callback, self.is_called_off, self._is_stopped = callback, False, False
 
         controller = StepSizeController(
             settings.integrator,
@@ -311,7 +323,8 @@ class Simulation:
     @property
     def done(self) -> bool:
         state = self.state
-        return self._is_stopped or not state.is_finite or state.step >= self.settings.limit
+        is_stopped = self._is_stopped or self.is_called_off
+        return is_stopped or not state.is_finite or state.step >= self.settings.limit
 
     def run_to_end(self, files: Checkpoints | None, bar: Progress) -> None:
         """The main loop. With a checkpoint, a signal takes effect only after the run is saved."""
@@ -349,6 +362,7 @@ class Simulation:
         state.is_finite = bool(np.isfinite(risk).all()) and math.isfinite(stiffness)
         self._assess()
         self._record(given, risk, state.controller.step_size)
+        self._call_back(given)
 
     def advance(self) -> None:
         """Takes the steps up to the next one at which something is sampled or recorded."""
@@ -375,6 +389,29 @@ class Simulation:
             self._check(chunk.midpoint)
         if step % settings.record_every == 0 or self.done:
             self._record(state.chain.params, risk, step_size)
+            if self._call_back(state.chain.params):
+                self._end_early(chunk.midpoint)
+
+    def _call_back(self, params: Params) -> bool:
+        """Shows the callback the latest record. True if that stops a run that would go on."""
+        if self._callback is None:
+            return False
+        record, cloud = self.state.records[-1], self._recorded_clouds(params)
+        rows = record.risk, record.observed, cloud
+        rows = rows if self.start.num_replicas else take(rows, 0)
+        answer = self._callback(CallbackInfo(record.step, record.time, record.alpha, *rows))
+        # What a logger or a plot returns must not stop a run.
+        is_true = np.asarray(answer).dtype == bool if hasattr(answer, "dtype") else answer is True
+        self.is_called_off = bool(is_true and np.all(answer)) and not self.done
+        return self.is_called_off
+
+    def _end_early(self, midpoint: Params) -> None:
+        """Makes the check of a last step, unless this step has had one."""
+        if self.state.controller.checks[-1].step < self.state.step:
+            self._check(midpoint)
+        else:
+            self._measure_autocorrelation()
+            self._assess()
 
     def _fill_queue(self, *, least: int) -> None:
         """Starts the chunks up to the next check, before which the host changes nothing."""
@@ -512,9 +549,7 @@ class Simulation:
         """Adds a row to the history."""
         settings, start, state, observed = self.settings, self.start, self.state, None
         if self._observe:
-            is_solved = state.step > 0 or (start.cloud and start.cloud.output_prior)
-            clouds = self._clouds(to_host(params), ParticleCloud, is_solved=bool(is_solved))
-            observed = jax.device_get(self._observe(clouds))
+            observed = jax.device_get(self._observe(self._recorded_clouds(params)))
             values = observed.values() if isinstance(observed, dict) else [observed]
             if not all(isinstance(value, np.ndarray) for value in values):
                 raise InputError("observe must return an array, or a dict of arrays.")
@@ -531,6 +566,11 @@ class Simulation:
         )
         state.records.append(record)
 
+    def _recorded_clouds(self, params: Params) -> ParticleCloud:
+        given = self.start.cloud
+        is_solved = self.state.step > 0 or (given and given.output_prior)
+        return self._clouds(to_host(params), ParticleCloud, is_solved=bool(is_solved))
+
     def _clouds(self, params: Params, kind: type[Cloud], *, is_solved: bool = True) -> Cloud:
         problem = self.problem
         is_solved &= self.settings.integrator.solves_output_weights
@@ -542,6 +582,10 @@ class Simulation:
         problem, state, test = self.problem, self.state, self.assessment
         if self.done:
             status, message, error = test.status, test.message(), test.reported_error
+            if self.is_called_off and status == Status.NOT_STATIONARY:
+                message = (
+                    f"Not stationary when the callback stopped it, after {state.step:,} steps."
+                )
         else:
             test = Assessment(problem, self.settings, state, self.force.examples)
             status, error = Status.UNFINISHED, math.inf

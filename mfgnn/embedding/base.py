@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from mfgnn.arrays import Tensor, Tree, pytree
 from mfgnn.embedding.factors import Factors
-from mfgnn.embedding.tiles import particles_per_tile
+from mfgnn.embedding.tiles import particles_per_deep_tile, particles_per_tile
 from mfgnn.errors import InputError
 from mfgnn.graphs.scaling import Values
 from mfgnn.model.networks import Network
@@ -50,7 +50,10 @@ class Embedding(abc.ABC):
     @property
     def tile(self) -> int:
         """How many particles to give `outputs` at a time."""
-        return particles_per_tile(max(self.peak_size, self.num_examples), minimum=16)
+        size = max(self.peak_size, self.num_examples)
+        return (
+            particles_per_tile(size, minimum=16) if self.network else particles_per_deep_tile(size)
+        )
 
     @abc.abstractmethod
     def outputs(self, params: Params) -> Outputs:

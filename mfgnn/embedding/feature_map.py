@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mfgnn.arrays import Tensor, is_traced, materialised, matmul, pytree, static
+from mfgnn.arrays import Tensor, backend, is_traced, materialised, matmul, pytree, static
 from mfgnn.embedding.base import (
     Count,
     Embedding,
@@ -139,7 +139,7 @@ class FeatureMap(Embedding):
     def _activations(
         self, hidden: Hidden, output: PerParticle
     ) -> "_Activations | _FusedActivations":
-        fused = jax.default_backend() == "gpu" if self.fused is None else self.fused
+        fused = backend() == "gpu" if self.fused is None else self.fused
         if fused and len(self.types) <= FUSED_DIMENSION and output.shape[1] == 1:
             return _FusedActivations(self.types, hidden, self.model)
         return self._stored_activations(hidden)

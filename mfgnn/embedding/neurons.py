@@ -9,7 +9,16 @@ import jraph
 import numpy as np
 import scipy.sparse
 
-from mfgnn.arrays import Tensor, matmul, matmul_precision, namespace, pytree, static, to_host
+from mfgnn.arrays import (
+    Tensor,
+    backend,
+    matmul,
+    matmul_precision,
+    namespace,
+    pytree,
+    static,
+    to_host,
+)
 from mfgnn.compilation import temporary_bytes
 from mfgnn.embedding.base import (
     Embedding,
@@ -131,7 +140,7 @@ def _particle_bytes(
         return temporary_bytes(JraphBatch.squared_gradients, batch, params)
 
     total = measured(_MEASURED_PARTICLES)
-    if jax.default_backend() != "cpu":
+    if backend() != "cpu":
         # The difference leaves out the libraries' workspace, which is tens of megabytes.
         total = measured(2 * _MEASURED_PARTICLES) - total
     return total // _MEASURED_PARTICLES

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mfgnn.arrays import Tensor, is_traced, is_tracing, single_threaded_blas, take
+from mfgnn.arrays import Tensor, backend, is_traced, is_tracing, single_threaded_blas, take
 from mfgnn.compilation import Program
 from mfgnn.embedding.base import Embedding, squeeze_outputs
 from mfgnn.embedding.factors import Factors, feature_tiles
@@ -23,12 +23,14 @@ from mfgnn.embedding.matrices import (
     capacity,
     count_rows,
     output_rows,
+    unit_weight,
 )
 from mfgnn.embedding.tiles import map_tiles
 from mfgnn.linalg.features import FeatureMatrix, StoredMatrix
 from mfgnn.model.networks import (
     constant_feature,
     is_built_in,
+    join,
     output_weight_on_host,
     split,
 )
@@ -64,7 +66,7 @@ def one_off(
     if not ((network := embedding.network) and is_built_in(network)):
         return _Compiled(embedding)
     # On a CPU, SciPy's sparse products are many times as fast as XLA's.
-    if network.fingerprint and jax.default_backend() == "cpu":
+    if network.fingerprint and backend() == "cpu":
         return _OnHost(_host_factors(embedding))
     if work <= _MAX_HOST_WORK:
         products = (factors := _host_factors(embedding)).types.shape[1] / _FEATURES_PER_ACTIVATION
@@ -78,6 +80,13 @@ def host_outputs(embedding: Embedding, params: Params) -> np.ndarray:
     # Callers often come back with further tiles.
     num_evaluations = max(count_particles(params), _TYPICAL_OUTPUTS)
     return np.asarray(one_off(embedding, params, num_evaluations).outputs(params))
+
+
+def pooled_outputs(embedding: Embedding, hidden: Tensor) -> np.ndarray:
+    """H(u) as examples × particles in float64, for a model with output weights."""
+    assert embedding.head is not None
+    outputs = host_outputs(embedding, join(np.asarray(hidden), 1.0))[:, 0]
+    return outputs.astype(float) / unit_weight(embedding.head)
 
 
 def centred_outputs(embedding: Embedding, params: Params) -> FeatureMatrix:

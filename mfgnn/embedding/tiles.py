@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from mfgnn.arrays import Tree, take
+from mfgnn.arrays import Tree, backend, take
+from mfgnn.memory_limits import accelerator_limit
 from mfgnn.model.neuron import Params, count_particles
 
 # With its input, its slope and one intermediate result.
 BYTES_PER_ACTIVATION = 16
+# So that the entries of any one array can be counted in 32 bits.
+_MAX_ACTIVATIONS = 2**31
 
 
 class TileSizes(NamedTuple):
@@ -59,7 +62,18 @@ _ACCELERATOR = TileSizes(
 
 def tile_sizes(*, on_host: bool = False) -> TileSizes:
     """Tiles that stay in the caches of a CPU, or few, large launches on an accelerator."""
-    return _CPU if on_host or jax.default_backend() == "cpu" else _ACCELERATOR
+    return _CPU if on_host or backend() == "cpu" else _ACCELERATOR
+
+
+def particles_per_deep_tile(size: int) -> int:
+    """`particles_per_tile` for a user's neuron, of which each tile launches dozens of kernels.
+
+    On an accelerator it takes up to a third of the memory.
+    """
+    if (limit := accelerator_limit()) is None:
+        return particles_per_tile(size, minimum=16)
+    fitting = min(limit // (3 * BYTES_PER_ACTIVATION), _MAX_ACTIVATIONS) // max(size, 1)
+    return 1 << (max(fitting, 1).bit_length() - 1)
 
 
 def particles_per_tile(size: int, *, minimum: int = 8) -> int:

@@ -7,7 +7,9 @@ from typing import ClassVar, NamedTuple, Self
 import jax
 
 from mfgnn.arrays import Tensor
+from mfgnn.errors import InputError
 from mfgnn.measure.base import Measure
+from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem
 
 
@@ -21,6 +23,18 @@ class Fit(NamedTuple):
 
     measure: Measure
     converged: bool | Tensor
+
+
+class Trajectory(NamedTuple):
+    """The clouds along one fit, from `Learner.fit_with_history`.
+
+    Attributes:
+        step: When each was recorded.
+        clouds: A `ParticleCloud` whose axis of replicas is that of the records.
+    """
+
+    step: Tensor
+    clouds: ParticleCloud
 
 
 class FitKind(enum.Enum):
@@ -70,6 +84,18 @@ class Learner(abc.ABC):
         Returns:
             The trained measure, and whether training converged.
         """
+
+    def fit_with_history(self, problem: Problem, key: jax.Array) -> tuple[Fit, Trajectory]:
+        """`fit`, which also records the clouds on its way. `Langevin` and `SGD` have it.
+
+        Args:
+            problem: The problem.
+            key: As for `fit`.
+
+        Returns:
+            The result of `fit`, and a `Trajectory` from the first cloud to the last.
+        """
+        raise InputError(f"{type(self).__name__} has no history. Use Langevin or SGD.")
 
     def prepare(self, problem: Problem) -> Problem:
         """Chooses the fastest form of Φ that keeps the learner's accuracy. It runs on the host.

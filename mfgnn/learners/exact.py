@@ -1,16 +1,18 @@
 """The exact Gibbs measure as a learner: Newton's method in JAX, on one fixed integration rule."""
 
 import dataclasses
+import functools
 from typing import ClassVar, Self
 
 import jax
 
 from mfgnn.arguments import count
-from mfgnn.arrays import static
+from mfgnn.arrays import Scalar, static
 from mfgnn.errors import InputError
 from mfgnn.learners.base import Fit, FitKind, Learner
 from mfgnn.measure.density import marginal_density
 from mfgnn.measure.problem import Problem, check_host_problem, with_embedding
+from mfgnn.measure.rescaled import RescaledMeasure, Scales
 from mfgnn.randomness import numpy_generator
 from mfgnn.solvers.fixed_rule import FixedRule, solve_on_rule, tune_rule
 from mfgnn.solvers.options import checked_tolerance
@@ -90,21 +92,38 @@ class Exact(Learner):
         skeleton = self._rule_for(problem).skeleton(problem.embedding, self.tolerance)
         return with_embedding(problem, skeleton)
 
-    def fit(self, problem: Problem, key: jax.Array) -> Fit:
+    def fit(
+        self,
+        problem: Problem,
+        key: jax.Array,
+        *,
+        input_scale: Scalar | None = None,
+        output_scale: Scalar | None = None,
+    ) -> Fit:
         """Runs Newton's method from the prior.
 
         It runs in float64 under ``jax.enable_x64``, which divergences between two close fits need,
-        and otherwise in float32.
+        and otherwise in float32. JAX can differentiate the result in α, the counts and both scales,
+        by the implicit function theorem.
 
         Args:
             problem: A problem with the model and prior that `tune` saw. It may be traced.
             key: Not used: the fit is deterministic.
+            input_scale: In place of the network's. It may be traced, which that cannot. The rule
+                suits scales near the network's or below.
+            output_scale: Likewise.
 
         Returns:
-            A `GibbsMeasure`, whose ``status`` names any failure, and whether it converged.
+            A `GibbsMeasure`, whose ``status`` names any failure, and whether it converged. With
+            a scale, the measure has only ``predict``, ``covariance`` and ``kl_to_prior``.
         """
-        measure = solve_on_rule(self._rule_for(problem), problem, self.tolerance)
-        return Fit(measure, measure.converged)
+        fixed = self._rule_for(problem)
+        solve = functools.partial(solve_on_rule, fixed, tolerance=self.tolerance)
+        if input_scale is None and output_scale is None:
+            return Fit(measure := solve(problem), measure.converged)
+        scales = Scales.of(fixed.density.model, fixed.density.dimension, input_scale, output_scale)
+        measure = solve(with_embedding(problem, scales.embedding(problem.embedding)), scales.output)
+        return Fit(RescaledMeasure(measure, scales), measure.converged)
 
     def __repr__(self) -> str:
         points = f", {self._fixed.rule.log_weights.shape[-1]:,} points" if self._fixed else ""

@@ -24,7 +24,7 @@ from mfgnn.dynamics.trapping import find_empty_mode
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.skeleton import compress
 from mfgnn.errors import InputError
-from mfgnn.learners.base import Fit, FitKind, Learner
+from mfgnn.learners.base import Fit, FitKind, Learner, Trajectory
 from mfgnn.measure.cloud import ParticleCloud, TimeAverage, with_output_prior, with_status
 from mfgnn.measure.problem import Problem, host_data, with_embedding
 from mfgnn.model.networks import Network
@@ -164,12 +164,17 @@ class Langevin(Learner):
         Returns:
             A `Fit`, which has converged if the run passes the test of `simulate` at its end.
         """
+        return self.fit_with_history(problem, key)[0]
+
+    def fit_with_history(self, problem: Problem, key: jax.Array) -> tuple[Fit, Trajectory]:
         if self.num_steps is None or self.step_size is None:
             raise InputError("Call tune first, or give Langevin both num_steps and step_size.")
         target, examples = problem.target, recorded_examples(len(problem.labels))
         integrator = self.integrator or BAOAB()
         integrator.check(problem)
-        state = self._run(problem, integrator, key, examples, self.num_steps, self.step_size)
+        state, trajectory = self._run(
+            problem, integrator, key, examples, self.num_steps, self.step_size
+        )
         test, average = ConvergenceTest(problem, state, examples), state.average
         if len(average.clouds) > 1:
             mode = find_empty_mode(target, target.embedding, *average.spaced_clouds())
@@ -180,7 +185,7 @@ class Langevin(Learner):
         with_output_prior(measure, problem.prior if integrator.solves_output_weights else None)
         if not is_traced(code):
             with_status(measure, Status(int(code)))
-        return Fit(measure, code == Status.CONVERGED)
+        return Fit(measure, code == Status.CONVERGED), trajectory
 
     def _run(
         self,
@@ -190,7 +195,7 @@ class Langevin(Learner):
         examples: np.ndarray,
         num_steps: int,
         step_size: float,
-    ) -> RunState:
+    ) -> tuple[RunState, Trajectory]:
         """The steps of `simulate` for one replica, as a pure function with one check at its end."""
         start_key, noise_key, check_key = map(randomness.data_of, randomness.split(key, 3))
         forces, alpha = Forces(problem.target), problem.target.alpha
@@ -208,7 +213,10 @@ class Langevin(Learner):
         initialiser = Initialiser.of(problem.model, problem.prior, problem.schema)
         start_keys = randomness.fold_in(start_key, np.arange(2))
         chain = steps.init_state(initialiser, integrator, start_keys, None, self.num_particles)
+        first = take(chain.params, None)
         chain, chunks = jax.lax.scan(advance, integrator.prepare(chain, forces.target), ends)
+        recorded = jax.tree.map(lambda *each: jnp.concatenate(each), first, chunks.state.params)
+        trajectory = Trajectory(np.append(0, ends), problem.cloud(recorded))
 
         late = slice(default_burn_in(len(ends)), None)
         kept, ends = take(chunks, (None, late)), ends[late]
@@ -225,7 +233,8 @@ class Langevin(Learner):
         check = Check(num_steps, step_size, stiffness, acceptance, autocorrelation, wall_force)
         controller = StepSizeController(integrator, problem.prior, step_size, checks=[check])
         is_finite = jnp.isfinite(kept.risk).all()
-        return RunState(take(chain, None), controller, average, num_steps, is_finite=is_finite)
+        state = RunState(take(chain, None), controller, average, num_steps, is_finite=is_finite)
+        return state, trajectory
 
     def _compression(self) -> tuple[float, int] | None:
         if not (self.skeleton_tolerance and self.num_steps):

@@ -12,10 +12,11 @@ import numpy as np
 import optax
 
 from mfgnn.arguments import count
+from mfgnn.arrays import take
 from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.embed import embed
 from mfgnn.errors import InputError
-from mfgnn.learners.base import Fit, FitKind, Learner
+from mfgnn.learners.base import Fit, FitKind, Learner, Trajectory
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import Problem, host_data, with_embedding
 from mfgnn.measure.target import Target, minibatch
@@ -27,6 +28,7 @@ Initializer = Callable[[Problem, jax.Array, int], Params]
 _State = tuple[Params, optax.OptState]
 
 # One object, because optimisers compare by identity and each new one is a new compilation.
+_MAX_RECORDS = 100
 _PAPER_OPTIMIZER = optax.sgd(0.005, momentum=0.9)
 
 
@@ -155,17 +157,27 @@ class SGD(Learner):
         Returns:
             A `Fit` whose measure is a `ParticleCloud`.
         """
+        return self._fit(problem, key, 1)[0]
+
+    def fit_with_history(self, problem: Problem, key: jax.Array) -> tuple[Fit, Trajectory]:
+        return self._fit(problem, key, _MAX_RECORDS)
+
+    def _fit(self, problem: Problem, key: jax.Array, max_records: int) -> tuple[Fit, Trajectory]:
         init_key, order_key = jax.random.split(key)
         if isinstance(self.init, ParticleCloud):
             problem.check_measure(self.init)
             start = self.init
         else:
             start = problem.cloud(self.init(problem, init_key, self.num_particles))
-        params = start.params
+        recorded, epochs = take(start.params, None), np.zeros(1, int)
         if self.num_epochs:
-            params = _train(self, self.prepare(problem).target, params, order_key)
+            stride, target = -(-self.num_epochs // max_records), self.prepare(problem).target
+            recorded = _train(self, target, start.params, order_key, stride)
+            epochs = np.append(0, np.arange(self.num_epochs, stride - 1, -stride)[::-1])
+        params = take(recorded, -1)
         finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]
-        return Fit(problem.cloud(params), jnp.stack(finite).all())
+        fit = Fit(problem.cloud(params), jnp.stack(finite).all())
+        return fit, Trajectory(epochs, problem.cloud(recorded))
 
     def __repr__(self) -> str:
         return (
@@ -188,8 +200,9 @@ class SGD(Learner):
         return min(self.batch_size or num_graphs, num_graphs)
 
 
-@functools.partial(NestableProgram, autotune=True)
-def _train(learner: SGD, target: Target, params: Params, key: jax.Array) -> Params:
+@functools.partial(NestableProgram, autotune=True, static_argnums=4)
+def _train(learner: SGD, target: Target, params: Params, key: jax.Array, stride: int) -> Params:
+    """The particles at the start, and at intervals of so many epochs that end with the last."""
     optimizer = optax.with_extra_args_support(learner.optimizer)
     num_graphs = len(target.labels)
     size = learner._batch_size(num_graphs)
@@ -223,7 +236,14 @@ def _train(learner: SGD, target: Target, params: Params, key: jax.Array) -> Para
 
         return jax.lax.fori_loop(jnp.int32(0), -(-num_present // size), step_on_batch, state)
 
-    return jax.lax.fori_loop(0, learner.num_epochs, epoch, (params, optimizer.init(params)))[0]
+    def record(state: _State, first: jax.Array) -> tuple[_State, Params]:
+        state = jax.lax.fori_loop(0, stride, lambda index, at: epoch(first + index, at), state)
+        return state, state[0]
+
+    state, spare = (params, optimizer.init(params)), learner.num_epochs % stride
+    state = jax.lax.fori_loop(0, spare, epoch, state) if spare else state
+    recorded = jax.lax.scan(record, state, jnp.arange(spare, learner.num_epochs, stride))[1]
+    return jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), params, recorded)
 
 
 def _objective(batch: Target, params: Params, *, penalty: bool) -> jax.Array:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from mfgnn.arrays import Scalar, Tensor, max_norm, namespace
+from mfgnn.arrays import Scalar, Tensor, frozen, is_traced, max_norm, namespace, variation
 from mfgnn.linalg import blocks
 from mfgnn.linalg.covariance import Covariance
 from mfgnn.linalg.features import StoredMatrix
@@ -166,10 +166,10 @@ def _nystrom(covariance: Covariance, weights: Tensor, rank: int) -> tuple[Tensor
     float32 would lose beside the largest one.
     """
     numpy, size = namespace(weights), len(weights)
-    roots = numpy.sqrt(weights)[:, None]
+    roots = numpy.sqrt(frozen(weights))[:, None]
     # A fixed sketch: the result depends on it only within the tolerance.
     sketch = np.random.default_rng(0).standard_normal((size, min(rank, size)), np.float32)
-    basis = roots * numpy.linalg.qr(roots * numpy.asarray(covariance @ (roots * sketch)))[0]
+    basis = roots * numpy.linalg.qr(roots * numpy.asarray(frozen(covariance) @ (roots * sketch)))[0]
     images, variances = numpy.asarray(covariance @ basis), numpy.asarray(covariance.diagonal())
     noise = ROUNDING_ERRORS * float(np.finfo(images.dtype).eps)
 
@@ -178,10 +178,17 @@ def _nystrom(covariance: Covariance, weights: Tensor, rank: int) -> tuple[Tensor
         return kept / numpy.sqrt(numpy.where(kept, values, 1))
 
     # The lower triangle is less accurate: it has the rounding errors of the largest images.
-    upper = numpy.triu(basis.T @ images)
+    upper = numpy.triu(basis.T @ frozen(images))
     scales = inverse_root(numpy.diag(upper), noise**2)
     values, vectors = numpy.linalg.eigh(scales[:, None] * (upper + numpy.triu(upper, 1).T) * scales)
-    factor = (images * scales) @ (vectors * inverse_root(values, noise))
+    whitening = vectors * inverse_root(values, noise)
+    factor = (images * scales) @ whitening
+    if is_traced(factor):
+        # Repeated eigenvalues have no derivative. So the decomposition is held fixed, and the
+        # inverse root of the matrix that it makes the identity is expanded to second order.
+        change = variation(whitening.T @ ((basis * scales).T @ factor))
+        change = (change + change.T) / 2
+        factor += factor @ (3 * change @ change / 8 - change / 2)
     residual = variances - numpy.square(factor).sum(axis=1)
     return factor, numpy.where(residual > noise * variances, residual, 0)
 
@@ -190,16 +197,21 @@ def _woodbury_factors(factor: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Two arrays like U with left·rightᵀ = U (I + Uᵀ W U)⁻¹ Uᵀ, for the blocks W.
 
     U is examples × outputs × rank. A QR factorisation avoids squaring the condition number. The
-    correction is the identity unless a loss that is not convex gives W negative eigenvalues.
+    correction is the identity unless a loss that is not convex gives W negative eigenvalues. It
+    carries the derivatives, which the roots of W lack.
     """
     numpy, rank = namespace(factor), factor.shape[-1]
     identity = numpy.eye(rank, dtype=factor.dtype)
-    roots = blocks.map_eigenvalues(lambda values: numpy.abs(values) ** 0.5, weights)
-    stacked = numpy.concatenate([blocks.compose(roots, factor).reshape(-1, rank), identity])
+    roots = blocks.map_eigenvalues(lambda values: numpy.abs(values) ** 0.5, frozen(weights))
+    stacked = numpy.concatenate([blocks.compose(roots, frozen(factor)).reshape(-1, rank), identity])
     whitened = factor.reshape(-1, rank) @ numpy.linalg.inv(numpy.linalg.qr(stacked, mode="r"))
-    negative = blocks.map_eigenvalues(lambda values: values.clip(None, 0), weights)
+    negative = blocks.map_eigenvalues(lambda values: values.clip(None, 0), frozen(weights))
     left = whitened.reshape(factor.shape)
     if numpy is np and negative.min() >= -1e-6 * max_norm(weights):
         return left, left
-    correction = identity + 2 * whitened.T @ blocks.compose(negative, left).reshape(-1, rank)
+
+    def gram(middle: Tensor) -> Tensor:
+        return whitened.T @ blocks.compose(middle, left).reshape(-1, rank)
+
+    correction = identity + 2 * frozen(gram(negative)) + variation(gram(weights))
     return left, (whitened @ numpy.linalg.inv(correction)).reshape(factor.shape)

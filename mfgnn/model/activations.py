@@ -11,7 +11,7 @@ import numpy as np
 import scipy.special
 
 from mfgnn.arguments import choose, hashable, positive_finite
-from mfgnn.arrays import float64, to_host
+from mfgnn.arrays import backend, float64, to_host
 from mfgnn.errors import InputError
 from mfgnn.graphs.scaling import Values
 
@@ -28,7 +28,7 @@ _ERF_SATURATED, _ERF_SLOPE = 4.0, 2 / math.sqrt(math.pi)
 @jax.jit
 def tanh(inputs: jax.Array) -> jax.Array:
     """tanh to 4e-7 in float32. With XLA's, a CPU's force on a wide cloud takes a fifth longer."""
-    if inputs.dtype != jnp.float32 or jax.default_backend() != "cpu":
+    if inputs.dtype != jnp.float32 or backend() != "cpu":
         return jnp.tanh(inputs)
     inputs = jax.lax.clamp(jnp.float32(-_SATURATED), inputs, jnp.float32(_SATURATED))
     square = inputs * inputs

@@ -9,6 +9,7 @@ import numpy as np
 from mfgnn.generalization.gap.linear_response import LinearResponse
 from mfgnn.measure.problem import Problem
 from mfgnn.model.networks import NETWORKS, Network
+from mfgnn.model.neuron import Model
 from mfgnn.model.priors import Uniform
 from mfgnn.model.standardisation import fit_targets
 from mfgnn.model.tasks import loss_name
@@ -18,20 +19,19 @@ from mfgnn.report.tables import Table
 class Candidate(NamedTuple):
     """One model that was compared, with its leave-one-out figures and its validation risk."""
 
-    model: Network
+    model: Model
     alpha: float
     risk: float
     valid_risk: float
     accuracy: float | None
     num_parameters: float
     method: str
-    """``least squares``, ``lazy limit``, ``particles`` or ``dynamics``."""
+    """``least squares``, ``lazy limit``, ``random features``, ``particles`` or ``dynamics``."""
 
     @classmethod
     def of(
         cls, problem: Problem, response: LinearResponse, valid_risk: float, method: str
     ) -> "Candidate":
-        assert isinstance(problem.model, Network)
         return cls(
             model=problem.model,
             alpha=problem.alpha,
@@ -50,7 +50,7 @@ class Candidate(NamedTuple):
 
     @property
     def stiffness(self) -> float:
-        return rounded(self.alpha * self.model.output_scale**2)
+        return rounded(self.alpha * (self.model.output_scale or 1) ** 2)
 
 
 def rounded(value: SupportsFloat) -> float:
@@ -60,29 +60,34 @@ def rounded(value: SupportsFloat) -> float:
 
 def candidate_table(candidates: Sequence[Candidate], remarks: Sequence[str | None]) -> Table:
     """A row for each candidate, of which the first was chosen."""
+    of_network: dict[str, Callable[[Network], object]] = {
+        "filter": lambda x: str(x.filter),
+        "hops": lambda x: " ".join(map(str, x.hops)),
+        "readout": lambda x: x.readout,
+        "degrees": lambda x: x.degree_bins,
+        "scale": lambda x: x.input_scale,
+        "depth": lambda x: x.fingerprint and x.fingerprint.depth,
+        "size": lambda x: x.fingerprint and x.fingerprint.size,
+        "weight": lambda x: x.fingerprint and x.fingerprint.weight,
+    }
+    networks = [each.model for each in candidates if isinstance(each.model, Network)]
     columns: dict[str, Callable[[Candidate], object]] = {
-        "filter": lambda x: str(x.model.filter),
-        "hops": lambda x: " ".join(map(str, x.model.hops)),
-        "readout": lambda x: x.model.readout,
-        "degrees": lambda x: x.model.degree_bins,
-        "scale": lambda x: x.model.input_scale,
-        "depth": lambda x: x.model.fingerprint and x.model.fingerprint.depth,
-        "size": lambda x: x.model.fingerprint and x.model.fingerprint.size,
-        "weight": lambda x: x.model.fingerprint and x.model.fingerprint.weight,
         "α·γ²": lambda x: x.stiffness,
-        "γ": lambda x: "∞" if x.method in ("lazy limit", "least squares") else x.model.output_scale,
+        "γ": lambda x: x.model.output_scale if x.method in ("particles", "dynamics") else "∞",
         "parameters": lambda x: round(x.num_parameters) if x.num_parameters >= 0 else None,
         "risk": lambda x: x.risk,
         "valid risk": lambda x: None if math.isnan(x.valid_risk) else x.valid_risk,
         "accuracy": lambda x: x.accuracy and f"{x.accuracy:.1%}",
         "fit": lambda x: x.method,
     }
-    cells = {name: list(map(cell, candidates)) for name, cell in columns.items()}
+    cells = {name: list(map(cell, networks)) for name, cell in of_network.items()}
+    cells |= {name: list(map(cell, candidates)) for name, cell in columns.items()}
     cells = {name: each for name, each in cells.items() if each.count(None) < len(each)}
     notes = [
-        "The first row was chosen. least squares: a quick fit to a sample, to rank the networks.",
+        "The first row was chosen.",
+        "least squares: a quick fit to a sample, to rank the networks." if networks else None,
         "risk, and any accuracy: leave-one-out estimates on the training set.",
-        "degrees: one-hot columns for the degree. scale: the input scale.",
+        "degrees: one-hot columns for the degree. scale: the input scale." if networks else None,
         "depth, size and weight: those of the fingerprint." if "depth" in cells else None,
         "α·γ²: how closely the data are fitted. γ: the output scale; the smaller, the further the "
         "neurons move. parameters: their effective number.",
@@ -106,6 +111,8 @@ def describe_network(model: Network, *, is_pooled: bool) -> str:
 
 def command_flags(problem: Problem) -> str | None:
     """The flags that give this model and α, or None if the command line cannot express them."""
+    if not isinstance(problem.model, Network):
+        return None
     model: Any = problem.model
     prior: Any = problem.prior
     kind = next((name for name, each in NETWORKS.items() if type(model) is each), None)

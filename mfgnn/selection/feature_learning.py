@@ -23,6 +23,7 @@ from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.splits import fold_indices
 from mfgnn.measure.problem import Problem, outputs_of, resample
 from mfgnn.model.networks import Network
+from mfgnn.model.neuron import Model, template_for
 from mfgnn.selection.candidates import Candidate, rounded
 from mfgnn.selection.fitted import Finalist
 from mfgnn.selection.screening import Screening
@@ -30,7 +31,7 @@ from mfgnn.status import Status
 from mfgnn.work import evaluation_work
 
 # On the XOR mixture, the risk is level within a factor of two of each of these.
-_NUM_PARTICLES, _NUM_STEPS, _OUTPUT_SCALE, _BIAS_SCALE = 256, 300, 2.0, 0.7
+_NUM_PARTICLES, _NUM_STEPS, OUTPUT_SCALE, _BIAS_SCALE = 256, 300, 2.0, 0.7
 # α/n. The next is tried while the gap is under this share of the risk.
 _ALPHAS, _MAX_GAP = (1.0, 10.0, 100.0), 0.2
 # α rises by this factor over this share of the steps, so that the neurons turn before they fit.
@@ -52,56 +53,67 @@ def has_real_features(data: Dataset) -> bool:
     return bool(np.any((values != values.min(axis=0)) & (values != values.max(axis=0))))
 
 
+def small_scale_network(lazy: Problem, screening: Screening) -> Network | None:
+    """The nodes' part of a network, with inputs, a bias and a pooled activation of order 1.
+
+    It is None if training it would be over the budget.
+    """
+    model = lazy.model
+    assert isinstance(model, Network)
+    size = lazy.data.example_sizes.mean() if model.readout == "sum" else 1
+    changes: dict = {
+        "fingerprint": None,
+        "input_scale": rounded(1 / screening.rms_norm(model)),
+        "bias_scale": _BIAS_SCALE if model.bias else None,
+        "intercept": rounded(size),
+        "output_scale": rounded(OUTPUT_SCALE / size),
+    }
+    model = dataclasses.replace(model, **{x: changes[x] for x in changes.keys() - screening.fixed})
+    return model if _work(model, lazy) <= _MAX_WORK else None
+
+
+def _work(model: Model, problem: Problem) -> int:
+    (size,) = template_for(model, problem.schema).shape
+    is_network = isinstance(model, Network)
+    cost = int(problem.data.example_sizes.sum()) if is_network else problem.embedding.cost
+    return evaluation_work(cost, size - problem.num_outputs)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class CloudSearch:
-    """Trains the nodes' part of the network that is best in the lazy limit."""
+    """Trains clouds within a fixed budget."""
 
-    screening: Screening
     valid: Dataset | None
     key: jax.Array
     mesh: Mesh | None
     progress: bool
 
-    def challenge(self, lazy: Finalist) -> tuple[Finalist, list[Candidate]]:
+    def challenge(self, lazy: Finalist, model: Model) -> tuple[Finalist, list[Candidate]]:
         """The better of the lazy limit and the best cloud, and the clouds that were tried."""
-        model, size = self._network(lazy.problem), len(lazy.problem.labels)
-        data, to_beat = lazy.problem.data, (1 - _MARGIN) * lazy.candidate.score
-        work = evaluation_work(int(data.example_sizes.sum()), model.dimension(data.num_features))
-        if work > _MAX_WORK:
-            return lazy, []
+        size, to_beat = len(lazy.problem.labels), (1 - _MARGIN) * lazy.candidate.score
         start, clouds = resample(lazy.problem, model=model), list[Finalist]()
-        for alpha in _ALPHAS[: max(_MAX_WORK // (2 * work), 1)]:
-            run = self._train(problem := start.replace(alpha=rounded(alpha * size)))
-            if run.status == str(Status.DIVERGED):
+        for alpha in _ALPHAS[: max(_MAX_WORK // (2 * _work(model, start)), 1)]:
+            if not (cloud := self.fit(start.replace(alpha=rounded(alpha * size)))):
                 break
-            response, valid_risk = response_at(problem, run.averaged, whole=True), math.nan
-            if self.valid is not None:
-                valid_risk = float(problem.risk(run.averaged, self.valid))
-            clouds.append(Finalist(problem, run, response, valid_risk))
-            if response.value > _MAX_GAP * response.risk:
+            clouds.append(cloud)
+            if cloud.response.value > _MAX_GAP * cloud.response.risk:
                 break
         clouds.sort(key=lambda each: each.candidate.score)
         winner = lazy
         if clouds and clouds[0].candidate.score < to_beat:
-            clouds[0] = self._cross_validated(clouds[0])
+            clouds[0] = self.cross_validated(clouds[0])
             if clouds[0].candidate.score < to_beat:
                 winner = clouds[0]
         return winner, [each.candidate for each in clouds]
 
-    def _network(self, lazy: Problem) -> Network:
-        """With inputs, a bias and a pooled activation of order 1."""
-        model = lazy.model
-        assert isinstance(model, Network)
-        size = lazy.data.example_sizes.mean() if model.readout == "sum" else 1
-        changes: dict = {
-            "fingerprint": None,
-            "input_scale": rounded(1 / self.screening.rms_norm(model)),
-            "bias_scale": _BIAS_SCALE if model.bias else None,
-            "intercept": rounded(size),
-            "output_scale": rounded(_OUTPUT_SCALE / size),
-        }
-        free = changes.keys() - self.screening.fixed
-        return dataclasses.replace(model, **{name: changes[name] for name in free})
+    def fit(self, problem: Problem) -> Finalist | None:
+        """One cloud, or None if it diverges."""
+        if (run := self._train(problem)).status == str(Status.DIVERGED):
+            return None
+        response, valid_risk = response_at(problem, run.averaged, whole=True), math.nan
+        if self.valid is not None:
+            valid_risk = float(problem.risk(run.averaged, self.valid))
+        return Finalist(problem, run, response, valid_risk)
 
     def _train(self, problem: Problem) -> Run:
         alpha, steps = problem.alpha, int(_ANNEALED_SHARE * _NUM_STEPS)
@@ -120,7 +132,7 @@ class CloudSearch:
                 progress=self.progress,
             )
 
-    def _cross_validated(self, cloud: Finalist) -> Finalist:
+    def cross_validated(self, cloud: Finalist) -> Finalist:
         """Each fold keeps α/n. It only changes the counts, and so compiles nothing."""
         problem, left_out = cloud.problem, np.empty_like(cloud.response.shifts)
         size = len(left_out)

@@ -33,7 +33,8 @@ class FittedModel(GibbsSolution):
 
     If a trained cloud won, ``method`` is ``"dynamics"``, and the measure is its `TimeAverage`, with
     the status, the error and the message of the run. Its left-out predictions are from
-    cross-validation. The KL and the other figures that only a solver has are NaN.
+    cross-validation. The KL and the other figures that only a solver has are NaN. For a `Neuron` in
+    the lazy limit, ``method`` is ``"random features"``, and the measure is a `ParticleCloud`.
 
     Attributes:
         misfits: How badly each training label fits its leave-one-out prediction f: |y − f| for a

@@ -27,6 +27,7 @@ from mfgnn.measure.problem import (
 )
 from mfgnn.model.losses import Loss, Squared
 from mfgnn.model.networks import GCN, NETWORKS, Network
+from mfgnn.model.neuron import Model, Neuron
 from mfgnn.model.priors import Gaussian, Prior, num_coordinates
 from mfgnn.model.standardisation import fit_targets
 from mfgnn.model.tasks import as_loss, default_loss, is_residual_loss, task_of
@@ -34,12 +35,13 @@ from mfgnn.progress import Progress
 from mfgnn.randomness import numpy_generator
 from mfgnn.selection import TOLERANCE
 from mfgnn.selection.candidates import Candidate, candidate_table, command_flags, rounded
-from mfgnn.selection.feature_learning import CloudSearch, has_real_features
+from mfgnn.selection.feature_learning import CloudSearch, has_real_features, small_scale_network
 from mfgnn.selection.fitted import Finalist, fitted_model
 from mfgnn.selection.least_squares import LeastSquares
+from mfgnn.selection.neurons import search_neuron
 from mfgnn.selection.result import VALIDATED, Selection
 from mfgnn.selection.screening import Screening
-from mfgnn.selection.stiffness import PathPoint, search_alpha
+from mfgnn.selection.stiffness import PathPoint, lazy_scale, search_alpha
 from mfgnn.selection.weights import example_weights
 from mfgnn.solvers.lazy import solve_lazily
 from mfgnn.solvers.options import SolverOptions, check_convex
@@ -52,9 +54,6 @@ MIN_EXAMPLES = 4
 # validation set counts with at most so many examples in each stage.
 _MIN_SCREENED, _MAX_SCREENED = 800, 1536
 _MAX_VALID_SCREENED, _MAX_VALID = 1024, 8192
-# γ is the power of ten at which the search of α starts below this. The KL is at most α times the
-# risk of predicting zero, so the measure stays lazy if the search raises α a thousandfold.
-_LAZY_ALPHA = 1e-4
 _MAX_MOVES = 32
 _CLOUDS = "dynamics: a trained cloud. Only the best is cross-validated, if it seems to win."
 
@@ -67,7 +66,7 @@ def select_model(
     valid: Dataset | None = None,
     loss: Loss | str | Callable[[jax.Array, jax.Array], jax.Array] | None = None,
     prior: Prior = Gaussian(),  # noqa: B008
-    network: type[Network] | str = GCN,
+    network: type[Network] | str | Neuron = GCN,
     alpha: float | None = None,
     sample_weight: ArrayLike | None = None,
     class_weight: Mapping[Any, float] | str | None = None,
@@ -104,7 +103,9 @@ def select_model(
         loss: A smooth convex loss. By default logistic for two classes, softmax for more, and
             squared for real targets.
         prior: A `Gaussian` or `Uniform` prior that is centred at 0.
-        network: `GCN` or `MPGNN`.
+        network: `GCN` or `MPGNN`; or a `Neuron` that gives one number for each node or graph. That
+            gains output weights, and only α and γ are chosen: on 2,048 random features in place of
+            the kernel, and against a trained cloud. Its features and edge weights are not scaled.
         alpha: α, if it is not to be chosen.
         sample_weight: The weight of each example in the risk. One of weight 0 is left out.
         class_weight: A factor on that weight for each class, such as ``{"active": 5}``; or
@@ -150,32 +151,18 @@ def select_model(
         valid = matched_data(base, labelled_part(valid))
         valid = valid[generator.permutation(len(valid))[:_MAX_VALID]]
 
-    screening = _screening(base, valid, frozenset(fixed), alpha, scale, generator)
-    with Progress("Screening models", enabled=progress) as bar:
-        screened = screening.run(bar)
-    compared = max(template.num_candidates, screening.num_structures)
-    best = screened[0]._replace(
-        model=dataclasses.replace(screened[0].model, num_candidates=compared)
-    )
-    with Progress("Choosing α", enabled=progress) as bar:
-        problem, point, path = _with_stiffness(base, best, valid, alpha, scale, bar)
-    chosen = gibbs = _solve(problem, point, options, key, progress, is_lazy=not (alpha or scale))
-    clouds: list[Candidate] = []
-    if not (alpha or scale) and has_real_features(data):
-        search = CloudSearch(
-            screening=screening, valid=valid, key=key, mesh=options.mesh, progress=progress
-        )
-        chosen, clouds = search.challenge(gibbs)
-    if chosen is gibbs and not chosen.result.converged:
-        warn(chosen.result.message, ConvergenceWarning)
+    search = CloudSearch(valid=valid, key=key, mesh=options.mesh, progress=progress)
+    if isinstance(template, Neuron):
+        chosen, tried = search_neuron(base, search, alpha, scale, tolerance)
+    else:
+        screening = _screening(base, valid, frozenset(fixed), alpha, scale, generator)
+        chosen, tried = _search_networks(screening, search, alpha, scale, options)
 
     first = chosen.candidate
-    others = (
-        x for x in (*clouds, *path) if (x.method, x.stiffness) != (first.method, first.stiffness)
-    )
-    candidates, flags = (first, *others, *screened), command_flags(chosen.problem)
+    others = (x for x in tried if (x.method, x.stiffness) != (first.method, first.stiffness))
+    candidates, flags = (first, *others), command_flags(chosen.problem)
     notes = [
-        _CLOUDS if clouds else None,
+        _CLOUDS if any(each.method == "dynamics" for each in tried) else None,
         VALIDATED if valid is not None else None,
         flags and f"To repeat this model in any command: {flags}",
     ]
@@ -187,6 +174,33 @@ def select_model(
         _candidates=candidates,
         _indices=indices,
     )
+
+
+def _search_networks(
+    screening: Screening,
+    search: CloudSearch,
+    alpha: float | None,
+    scale: float | None,
+    options: SolverOptions,
+) -> tuple[Finalist, list[Candidate]]:
+    """The best fit of a built-in network, and those that were tried."""
+    base, progress, is_free = screening.problem, search.progress, not (alpha or scale)
+    with Progress("Screening models", enabled=progress) as bar:
+        screened = screening.run(bar)
+    compared = max(base.model.num_candidates, screening.num_structures)
+    best = screened[0]._replace(
+        model=dataclasses.replace(screened[0].model, num_candidates=compared)
+    )
+    with Progress("Choosing α", enabled=progress) as bar:
+        problem, point, path = _with_stiffness(base, best, search.valid, alpha, scale, bar)
+    chosen = gibbs = _solve(problem, point, options, search.key, progress, is_lazy=is_free)
+    clouds: list[Candidate] = []
+    may_learn = is_free and has_real_features(base.data)
+    if may_learn and (small := small_scale_network(problem, screening)):
+        chosen, clouds = search.challenge(gibbs, small)
+    if chosen is gibbs and not chosen.result.converged:
+        warn(chosen.result.message, ConvergenceWarning)
+    return chosen, [*clouds, *path, *screened]
 
 
 def _training_examples(
@@ -205,10 +219,14 @@ def _training_examples(
     return kept, indices, weights[indices] / weights[indices].mean()
 
 
-def _template(network: type[Network] | str, fixed: dict[str, Any]) -> Network:
+def _template(network: type[Network] | str | Neuron, fixed: dict[str, Any]) -> Model:
+    if isinstance(network, Neuron):
+        for name in fixed.keys() - {"output_scale", "target_scaling"}:
+            raise InputError(f"Unknown argument {name!r}. Of a Neuron, only α and γ are chosen.")
+        return dataclasses.replace(network, num_candidates=network.num_candidates or 1, **fixed)
     kind = NETWORKS[choose("network", network, NETWORKS)] if isinstance(network, str) else network
     if not (isinstance(kind, type) and issubclass(kind, Network)):
-        raise InputError(f"network must be the class GCN or MPGNN, not {network!r}.")
+        raise InputError(f"network must be the class GCN or MPGNN, or a Neuron, not {network!r}.")
     names = [field.name for field in dataclasses.fields(kind)]
     for name in fixed.keys() - set(names):
         raise InputError(f"Unknown argument {name!r}. A network takes {', '.join(names)}.")
@@ -216,10 +234,12 @@ def _template(network: type[Network] | str, fixed: dict[str, Any]) -> Network:
     return kind(**defaults | fixed)
 
 
-def _without_units(template: Network, data: Dataset, loss: Loss, fixed: Container[str]) -> Network:
+def _without_units(template: Model, data: Dataset, loss: Loss, fixed: Container[str]) -> Model:
     """The network with the scalings that are not fixed."""
-    fitted = template.standardised(data)
-    scalings: dict[str, Any] = {x: getattr(fitted, x) for x in ("feature_scaling", "weight_scale")}
+    scalings: dict[str, Any] = {}
+    if isinstance(template, Network):
+        fitted = template.standardised(data)
+        scalings = {x: getattr(fitted, x) for x in ("feature_scaling", "weight_scale")}
     task = task_of(loss, data)
     if task.schema.has_real_targets and is_residual_loss(task.loss):
         # Another loss may hold a constant in the targets' units, as Huber's does.
@@ -274,7 +294,7 @@ def _with_stiffness(
         model = dataclasses.replace(best.model, output_scale=gamma)
         return resample(base, model=model, alpha=alpha)
 
-    gamma = scale or 10.0 ** math.ceil(math.log10(best.stiffness / _LAZY_ALPHA) / 2)
+    gamma = scale or lazy_scale(best.stiffness)
     start = at(alpha if alpha and scale else rounded(best.stiffness / gamma**2), gamma)
     point, path = search_alpha(start, valid, bar, is_fixed=bool(alpha and scale))
     if scale or not alpha:

@@ -7,11 +7,9 @@ import numpy as np
 
 from mfgnn.arrays import Tensor
 from mfgnn.embedding.base import by_example
-from mfgnn.embedding.embed import host_factors
 from mfgnn.generalization.gap.linear_response import LinearResponse, kernel_response, kernel_sketch
 from mfgnn.graphs.base import Dataset
 from mfgnn.measure.problem import Problem, coded_labels
-from mfgnn.model.networks import Network
 from mfgnn.model.tasks import evaluate_loss
 from mfgnn.progress import Progress
 from mfgnn.selection.candidates import Candidate, rounded
@@ -22,6 +20,9 @@ _RATIO, _MAX_STEPS = math.sqrt(10), 7
 # A step must lower the risk by this share. Where the classes can be separated, it never stops
 # falling, so it must also fall by this share of the risk of predicting zero.
 _MARGIN = 1e-3
+# The KL is at most α times the risk of predicting zero. So from a first α below this, the measure
+# stays lazy if the search raises α a thousandfold.
+_LAZY_ALPHA = 1e-4
 
 
 class PathPoint(NamedTuple):
@@ -32,23 +33,39 @@ class PathPoint(NamedTuple):
     dual_variables: Tensor
 
 
+def lazy_scale(stiffness: float) -> float:
+    """The γ, a power of ten, at which a search from this α·γ² stays in the lazy limit."""
+    return 10.0 ** math.ceil(math.log10(stiffness / _LAZY_ALPHA) / 2)
+
+
+def path_kernel(problem: Problem, valid: Dataset | None) -> tuple[np.ndarray, np.ndarray | None]:
+    """The `kernel_rows` of the problem, and of any validation set."""
+    return kernel_rows(problem), None if valid is None else kernel_rows(problem, valid)
+
+
 def search_alpha(
-    problem: Problem, valid: Dataset | None, bar: Progress, *, is_fixed: bool = False
+    problem: Problem,
+    valid: Dataset | None,
+    bar: Progress,
+    *,
+    is_fixed: bool = False,
+    kernel: tuple[np.ndarray, np.ndarray | None] | None = None,
 ) -> tuple[PathPoint, list[Candidate]]:
-    """Goes downhill from the problem's α. Returns the best point, and all of them as candidates."""
-    assert isinstance(problem.model, Network)
-    factor, size = kernel_rows(problem), len(problem.labels)
-    kernel, path = kernel_sketch(problem, factor), list[PathPoint]()
+    """Goes downhill from the problem's α. Returns the best point, and all of them as candidates.
+
+    ``kernel`` is the `path_kernel`, if that is known.
+    """
+    factor, rows = kernel or path_kernel(problem, valid)
+    sketch, size, path = kernel_sketch(problem, factor), len(factor), list[PathPoint]()
     if valid is not None:
-        rows = kernel_rows(problem, host_factors(problem.model, valid))
         labels = coded_labels(problem, valid)
 
     def solve(steps: int, start: Tensor | None) -> PathPoint:
         at = problem.replace(alpha=rounded(problem.alpha * _RATIO**steps)) if steps else problem
         state, valid_risk = LazyProblem.of(factor, at).optimum(start)[0], math.nan
-        if valid is not None:
+        if rows is not None:
             valid_risk = float(evaluate_loss(at.loss, rows @ state.natural_params, labels).mean())
-        response = kernel_response(at, by_example(state.predictions, size), kernel, whole=True)
+        response = kernel_response(at, by_example(state.predictions, size), sketch, whole=True)
         candidate = Candidate.of(at, response, valid_risk, "lazy limit")
         path.append(PathPoint(candidate, response, state.dual_variables))
         bar.update(len(path), detail=f"risk {min(each.candidate.score for each in path):.4g}")

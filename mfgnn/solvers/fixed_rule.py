@@ -5,15 +5,27 @@ import functools
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mfgnn.arrays import Tensor, only_if, pytree, single_threaded_blas, static
+from mfgnn.arrays import (
+    Scalar,
+    Tensor,
+    frozen,
+    max_norm,
+    only_if,
+    pytree,
+    single_threaded_blas,
+    static,
+    variation,
+)
 from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.base import Embedding, squeeze_outputs
 from mfgnn.embedding.matrices import pooled_features
 from mfgnn.errors import InputError, warn
 from mfgnn.linalg.features import for_outputs
+from mfgnn.linalg.response import Product
 from mfgnn.measure.density import LARGE_SCALE, MarginalDensity
 from mfgnn.measure.gibbs import GibbsMeasure
 from mfgnn.measure.problem import Problem
@@ -35,6 +47,7 @@ from mfgnn.work import Work
 _NUM_RESAMPLES, _INITIAL_SIZE = 7, 512
 # Among thousands of fits, the worst error is a few times the worst among the resamples.
 _SAFETY_FACTOR = 2
+_DERIVATIVE_ACCURACY = 1e-7
 
 
 @pytree
@@ -59,23 +72,87 @@ class FixedRule:
 
 
 @functools.partial(NestableProgram, static_argnames="tolerance")
-def solve_on_rule(fixed: FixedRule, problem: Problem, tolerance: float) -> GibbsMeasure:
-    """Newton's method from the prior, and the tests of its result."""
+def solve_on_rule(
+    fixed: FixedRule, problem: Problem, output_factor: Scalar = 1.0, *, tolerance: float
+) -> GibbsMeasure:
+    """Newton's method from the prior, and the tests of its result. JAX can differentiate it.
+
+    The loss takes the measure's predictions times ``output_factor``.
+    """
+    return _solution(tolerance, fixed, problem, output_factor)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _solution(tolerance: float, fixed: FixedRule, problem: Problem, factor: Scalar) -> GibbsMeasure:
+    dual = _dual_problem(fixed, problem, factor)
+    state, status = _solve(dual, fixed, problem.embedding, tolerance, factor)
+    return _measure(dual, problem, state, status)
+
+
+@_solution.defjvp
+def _solution_jvp(tolerance: float, primals: tuple, tangents: tuple) -> tuple:
+    """By the implicit function theorem: θ moves so that Newton's residual stays zero."""
+    fixed, problem, factor = frozen(primals)
+    at_optimum = _dual_problem(fixed, problem, factor)
+    state, status = _solve(at_optimum, fixed, problem.embedding, tolerance, factor)
+    response = at_optimum.response(state)
+
+    def invert(jacobian: Product, change: Tensor) -> Tensor:
+        """The Jacobian is I + D·K, and its transpose I + K·D."""
+        return jax.lax.custom_linear_solve(
+            jacobian,
+            change,
+            lambda _, right: -response.step(right, _DERIVATIVE_ACCURACY),
+            lambda _, right: response.damped(right, _DERIVATIVE_ACCURACY),
+        )
+
+    def implicit(problem: Problem, factor: Scalar) -> GibbsMeasure:
+        dual = _dual_problem(fixed, problem, factor)
+
+        def at(dual_variables: Tensor) -> State:
+            change = variation(dual.features.rmatvec(dual_variables))
+            return dual.at(dual_variables, state.natural_params + change)
+
+        root = jax.lax.custom_root(
+            lambda x: dual.residual(at(x)), state.dual_variables, lambda _, x: x, invert
+        )
+        return _measure(dual, problem, at(root), status)
+
+    return jax.jvp(implicit, primals[1:], tangents[1:])
+
+
+def _dual_problem(fixed: FixedRule, problem: Problem, factor: Scalar) -> RuleProblem:
     density, (points, log_weights, masks) = fixed.density, fixed.rule
     rule = Rule(jnp.asarray(points, float), jnp.asarray(log_weights, float), masks)
     shared = pooled_features(density.model, problem.embedding, density.to_hidden(rule.points))
     features = for_outputs(shared, density.num_outputs)
-    risk = functools.partial(risk_and_derivatives, problem.loss, problem.labels, problem.counts)
-    dual = RuleProblem(features, risk, jnp.asarray(problem.alpha, float), density, rule)
 
-    natural_params = squeeze_outputs(jnp.zeros((len(points), density.num_outputs)))
-    start = dual.at(jnp.zeros(features.shape[0]), natural_params)
+    def risk(predictions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        arguments = problem.loss, problem.labels, problem.counts, factor * predictions
+        value, slopes, curvatures = risk_and_derivatives(*arguments)
+        return value, factor * slopes, factor**2 * curvatures
+
+    return RuleProblem(features, risk, jnp.asarray(problem.alpha, float), density, rule)
+
+
+def _measure(dual: RuleProblem, problem: Problem, state: State, status: Tensor) -> GibbsMeasure:
+    marginal = dual.marginal(state, problem.embedding.require_factors())
+    return GibbsMeasure(marginal, problem.model, problem.prior, problem.schema, status)
+
+
+def _solve(
+    dual: RuleProblem, fixed: FixedRule, embedding: Embedding, tolerance: float, factor: Scalar
+) -> tuple[State, Tensor]:
+    """The optimum, and the code of its `Status`."""
+    density, rule = fixed.density, dual.rule
+    natural_params = squeeze_outputs(jnp.zeros((len(rule.points), density.num_outputs)))
+    start = dual.at(jnp.zeros(dual.features.shape[0]), natural_params)
     precision = 1e-7 if rule.points.dtype == jnp.float64 else tolerance / 10
     state, solved = dual.solve(start, precision=precision, gap=math.inf)
     if rule.points.dtype != jnp.float64:
         # On a stiff problem rounding stops the line search first. The error covers the step left.
         solved |= abs(dual.alpha * dual.duality_gap(state)) <= precision
-    error, factors = dual.errors(state).predictions, problem.embedding.require_factors()
+    error, factors = factor * dual.errors(state).predictions, embedding.require_factors()
 
     missed: Tensor
     if fixed.checks_narrow_modes:
@@ -95,9 +172,9 @@ def solve_on_rule(fixed: FixedRule, problem: Problem, tolerance: float) -> Gibbs
         (Status.IMPRECISE, state.masses.effective_sample_size < MIN_EFFECTIVE_SAMPLE_SIZE / 4),
         (Status.NOT_STATIONARY, ~solved),
         (Status.TRAPPED, missed | modes.has_mode_outside_rule(marginal, tolerance / 30)),
-        (Status.IMPRECISE, ~(tolerance * state.scale >= error)),
+        (Status.IMPRECISE, ~(tolerance * max_norm(factor * state.predictions).clip(1) >= error)),
     )
-    return GibbsMeasure(marginal, problem.model, problem.prior, problem.schema, status)
+    return state, status
 
 
 @single_threaded_blas()

@@ -9,10 +9,12 @@ with a mean β for each output. The solution is
 import dataclasses
 import math
 
+import jax
 import numpy as np
 
 from mfgnn.arrays import Tensor, evenly_spaced, max_norm
 from mfgnn.embedding.base import expand_outputs, squeeze_outputs, sum_outputs
+from mfgnn.embedding.embed import embed, host_factors
 from mfgnn.embedding.factors import Factors, feature_tiles, ridge_sum_and_gradient
 from mfgnn.embedding.kernel import (
     CLOSED_FORMS,
@@ -23,14 +25,19 @@ from mfgnn.embedding.kernel import (
 )
 from mfgnn.embedding.kernel_factor import MAX_EXACT_EXAMPLES, MAX_PAIRS, KernelFactor, kernel_factor
 from mfgnn.embedding.matrices import HostMatrix
+from mfgnn.embedding.one_off import pooled_outputs
 from mfgnn.errors import InputError
+from mfgnn.graphs.base import Dataset
 from mfgnn.linalg.features import StoredMatrix, for_outputs
 from mfgnn.linalg.response import Product, Response
 from mfgnn.measure.density import MarginalDensity, PointMasses, marginal_density
 from mfgnn.measure.lazy import Expansion, why_no_kernel
+from mfgnn.measure.output_weight import OutputWeight
 from mfgnn.measure.problem import Problem
 from mfgnn.measure.weighted_points import RidgeSum
-from mfgnn.model.networks import constant_feature
+from mfgnn.model.networks import constant_feature, split
+from mfgnn.model.neuron import Neuron, head_of, template_for
+from mfgnn.model.priors import Gaussian, Uniform, marginal_prior
 from mfgnn.solvers.modes import gradient_ascent
 from mfgnn.solvers.newton import ACCURACY, DualProblem, Errors, State, host_risk
 from mfgnn.solvers.solution import (
@@ -125,9 +132,14 @@ def lazy_problem(problem: Problem) -> tuple[LazyProblem, KernelFactor, MarginalD
     return LazyProblem.of(matrix, problem), factor, density
 
 
-def kernel_rows(problem: Problem, factors: Factors | None = None) -> np.ndarray:
+def kernel_rows(problem: Problem, data: Dataset | None = None) -> np.ndarray:
     """U for the problem's examples, or for others. Without a closed form, from random neurons."""
-    if why_no_kernel(problem.model, problem.prior, problem.num_outputs):
+    if isinstance(model := problem.model, Neuron):
+        hidden, law = prior_neurons(problem)
+        pooled = pooled_outputs(problem.embedding if data is None else embed(model, data), hidden)
+        return pooled * math.sqrt(law.variance / len(hidden))
+    factors = None if data is None else host_factors(model, data)
+    if why_no_kernel(model, problem.prior, problem.num_outputs):
         return random_features(problem, factors or problem.embedding.host_factors())
     dual, factor, density = lazy_problem(problem)
     if factors is None:
@@ -135,14 +147,29 @@ def kernel_rows(problem: Problem, factors: Factors | None = None) -> np.ndarray:
     return density.output.variance**0.5 * factor.rows(scaled(factors, density.prior_scale))
 
 
+def prior_neurons(problem: Problem) -> tuple[np.ndarray, OutputWeight]:
+    """Fixed draws of the hidden weights of a `Neuron` from the prior, and the law of its b."""
+    (size,), prior = template_for(problem.model, problem.schema).shape, problem.prior
+    head = head_of(problem.model)
+    assert head is not None and isinstance(prior, Gaussian | Uniform)
+    draws = np.asarray(prior.sample(jax.random.key(0), (_NUM_NEURONS, size)))
+    law = _centred(OutputWeight(head, marginal_prior(prior, -1)))
+    return split(draws, problem.num_outputs)[0], law
+
+
+def _centred(law: OutputWeight) -> OutputWeight:
+    _, (mean,), (variance,) = law.cumulants(np.zeros(1))
+    if abs(mean) > 1e-6 * math.sqrt(variance):
+        raise InputError("The lazy limit needs a prior on the output weight that is centred at 0.")
+    return law
+
+
 def random_features(problem: Problem, factors: Factors) -> np.ndarray:
     """σ·H/√N at N draws from the problem's prior, which are the same for any factors."""
     density = MarginalDensity.of(
         factors.model, problem.prior, problem.num_outputs, factors.types.shape[1]
     )
-    _, (mean,), (variance,) = density.output.cumulants(np.zeros(1))
-    if abs(mean) > 1e-6 * math.sqrt(variance):
-        raise InputError("The lazy limit needs a prior on the output weight that is centred at 0.")
+    variance = _centred(density.output).variance
     latent = np.random.default_rng(0).standard_normal((density.dimension, _NUM_NEURONS)).T
     hidden = np.asarray(density.to_hidden(latent), factors.types.dtype)
     pooled = np.full((factors.pooling.shape[0], _NUM_NEURONS), constant_feature(factors.model))

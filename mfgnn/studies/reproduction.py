@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 
 from mfgnn import bounds
 from mfgnn.arguments import choose, count
+from mfgnn.arrays import backend
 from mfgnn.compilation import Program
 from mfgnn.embedding.devices import flatten_mesh, map_particles
 from mfgnn.embedding.minibatches import with_shared_shapes
@@ -226,7 +227,7 @@ def _trainer(learner: SGD, mesh: Mesh | None) -> Program:
 
     def fit_share(_: None, jobs: tuple[Problem, jax.Array]) -> tuple[jax.Array, ...]:
         # One fit fills a CPU's cache, so fits run in sequence there and batched on an accelerator.
-        on_cpu = jax.default_backend() == "cpu"
+        on_cpu = backend() == "cpu"
         return jax.lax.map(fit_one, jobs) if on_cpu else jax.vmap(fit_one)(jobs)
 
     return Program(lambda *jobs: map_particles(fit_share, None, jobs, mesh), autotune=True)

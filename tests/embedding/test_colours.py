@@ -170,6 +170,33 @@ def test_two_timescales_reach_the_gibbs_measure_of_a_stiff_neuron():
     assert gaps[0].value == pytest.approx(gaps[1].value, rel=0.05)
 
 
+def test_a_selection_for_the_neuron_is_that_of_the_built_in_network(tmp_path):
+    sizes = DATA.graphs.n_node + np.random.default_rng(0).normal(size=60)
+    train, (neuron, _) = (
+        trees(0, 60, labels=100 * sizes, regression=True),
+        like_a_gcn(readout="sum"),
+    )
+    chosen = mf.select_model(train, network=neuron, key=KEY, progress=False)
+    problem, scaling = chosen.problem, chosen.problem.model.target_scaling
+    assert {row[-1] for row in chosen.table.rows} == {"random features", "dynamics"}
+    assert (chosen.regime, chosen.flags) == ("lazy", None)
+    _, model = like_a_gcn(readout="sum", output_scale=problem.model.output_scale)
+    built_in = problem.replace(model=dataclasses.replace(model, target_scaling=scaling))
+    exact = mf.solve_gibbs(built_in, method="lazy", progress=False).measure
+    found = chosen.measure.predict(train)
+    assert np.abs(found - exact.predict(train)).max() < chosen.solution.error * scaling[0][1] < 20
+    np.testing.assert_allclose(found, chosen.solution.predictions, rtol=1e-3)
+    assert chosen.response.risk == pytest.approx(mf.gap.linear_response(built_in, exact).risk, 0.02)
+
+    mf.save(tmp_path / "model.npz", chosen)
+    restored = mf.restore(tmp_path / "model.npz", model=neuron)
+    np.testing.assert_allclose(restored.predict_interval(train), chosen.predict_interval(train))
+    (index,), (shift,) = (each[0] for each in chosen.influential_examples(train[:1], 1))
+    without = built_in.replace(counts=np.arange(60) != index, alpha=problem.alpha * 59 / 60)
+    moved = mf.solve_gibbs(without, method="lazy", progress=False).measure.predict(train[:1])
+    assert shift == pytest.approx((moved - exact.predict(train[:1]))[0], rel=0.1)
+
+
 @pytest.mark.slow
 def test_a_solution_by_particles_is_saved_with_its_colours(tmp_path):
     problem = mf.Problem(DATA, DEEP, 3.0)

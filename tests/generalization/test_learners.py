@@ -102,12 +102,12 @@ def test_the_estimators_lower_for_gpu_and_tpu(problem, learner):
         return export(mapped, jax.tree_util.Partial(function), problem, batch.samples, fits, *more)
 
     with jax.enable_x64(learner.float64):
-        fits = export(refits.map_samples.__wrapped__, *batch.fit_arguments()).measure
+        fits = export(refits.map_samples.__wrapped__, *batch.fit_arguments())
+        pairs = read(replace_one.compare_fits, fits, counts, np.zeros((2, 2), int))
+        assert pairs.term.shape == (2, 1)
+        fits = fits.measure
         assert read(expected.risk_of).shape == (2,)
         assert read(held_out.losses_of).shape == (2, 6)
-        assert read(replace_one.compare_fits, fits, counts, np.zeros((2, 2), int)).term.shape == (
-            2,
-        )
         assert read(linear_response.response_of, rank=64).terms.shape == (2, 6)
 
 

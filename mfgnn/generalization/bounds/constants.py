@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arguments import choose, overridden
+from mfgnn.arrays import float64
 from mfgnn.embedding.one_off import host_outputs
 from mfgnn.errors import InputError
 from mfgnn.graphs import batches
@@ -347,7 +348,7 @@ def _output_limit_in_box(
     radius = float(block_walls @ norms + bias.sum())
 
     activation = activation_of(model)
-    with jax.enable_x64():
+    with float64():
         weight = model.output_scale * float(model.output_weight(jnp.asarray(raw.max())))
         at_zero, at_radius = map(float, activation.function(jnp.asarray([0.0, radius])))
     # Either limit is concave in |u·z|, so Jensen's inequality lets the pooled form use the mean.
@@ -390,7 +391,7 @@ def _estimated_limits(loss: Loss, labels: np.ndarray, outputs: int, radius: floa
         return _loss_limits_on_grid(loss, labels, radius)
     grid = np.linspace(-1, 1, _REFINED_POINTS) * (radius if math.isfinite(radius) else 10)
     points, targets, directions = lines_of_predictions(labels.astype(float), outputs, grid)
-    with jax.enable_x64():
+    with float64():
         at = jnp.asarray(points), jnp.asarray(targets)
         values, slopes = np.asarray(loss(*at)), np.asarray(loss.slope(*at))
     along = (slopes * directions).sum(axis=-1)
@@ -447,7 +448,7 @@ def _largest_slope(
 
 def _evaluate_loss(loss: Loss, points: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, ...]:
     """For each row of points: ℓ, ∂ℓ/∂f, the slopes of the secants, and their rounding error."""
-    with jax.enable_x64():
+    with float64():
         predictions, labels = jnp.broadcast_arrays(jnp.asarray(points), jnp.asarray(targets))
         values = np.asarray(loss(predictions, labels))
         # A loss with boolean or integer values has no derivative.

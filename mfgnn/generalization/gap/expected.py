@@ -1,16 +1,16 @@
 """The expected gap from one fit to each fresh sample, and its comparison with replace-one."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arguments import count, optional
-from mfgnn.errors import warn
+from mfgnn.errors import InputError, warn
 from mfgnn.estimate import Estimate
-from mfgnn.generalization.gap.held_out import losses_of
+from mfgnn.generalization.gap.held_out import risk_of
 from mfgnn.generalization.gap.linear_response import (
     ADVICE,
     RANKS,
@@ -18,12 +18,11 @@ from mfgnn.generalization.gap.linear_response import (
     response_of,
     why_inaccurate,
 )
-from mfgnn.generalization.gap.refits import Batch, Options
+from mfgnn.generalization.gap.refits import Batch, Options, Refit, along_training
 from mfgnn.generalization.gap.replace_one import ReplaceOne, mean_of_pairs, pairs_of
 from mfgnn.generalization.gap.replicates import Replicates
 from mfgnn.graphs.generators import Source
-from mfgnn.learners.base import Fit, Learner
-from mfgnn.measure.base import Measure
+from mfgnn.learners.base import Learner
 from mfgnn.measure.problem import Problem
 
 
@@ -55,7 +54,7 @@ def expected_holdout(
         key: Draws the samples and the learner's noise.
         num_test: Fresh test graphs for each replicate. By default a generator gives n, and a data
             set is used whole, so that the population risk is exact.
-        **options: ``batch_size``, ``mesh`` and ``progress``, as for `k_fold`.
+        **options: ``batch_size``, ``mesh``, ``progress`` and ``history``, as for `k_fold`.
 
     Returns:
         The expected gap, with one term for each replicate.
@@ -66,19 +65,25 @@ def expected_holdout(
     """
     num_test = optional(count)("num_test", num_test)
     replicates = Replicates(problem, learner, source, n, num_replicates, key, **options)
-    gaps, unconverged = replicates.fit(
+    results, unconverged = replicates.fit(
         "held-out", lambda batch, fit: _gaps(batch, replicates.test_sets(batch, num_test), fit)
     )
-    return Estimate.from_terms(gaps, unconverged=unconverged)
+    return _mean_gap(replicates, results, unconverged)
 
 
-def _gaps(train: Batch, test: Batch, fit: Fit) -> np.ndarray:
-    return np.subtract(test.map(risk_of, fit.measure), train.map(risk_of, fit.measure), dtype=float)
+def _gaps(train: Batch, test: Batch, fit: Refit) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The gap and the training risk of each fit, `along_training`."""
+    tested, trained = (np.array(batch.map(_risks_along, fit), float) for batch in (test, train))
+    return zip(tested - trained, trained, strict=True)
 
 
-def risk_of(problem: Problem, measure: Measure) -> jax.Array:
-    """The measure's mean loss over the sample. It can be traced."""
-    return jnp.sum(problem.counts * losses_of(problem, measure)) / problem.sample_size
+def _risks_along(problem: Problem, fit: Refit) -> jax.Array:
+    return along_training(functools.partial(risk_of, problem), fit)
+
+
+def _mean_gap(replicates: Replicates, results: Sequence[tuple], unconverged: int) -> Estimate:
+    gaps, risks = zip(*results, strict=True)
+    return replicates.refits.estimate(gaps, risks, unconverged)
 
 
 def expected_linear_response(
@@ -118,6 +123,10 @@ def expected_linear_response(
     References:
         See `linear_response`.
     """
+    if options.get("history"):
+        raise InputError(
+            "The linear response holds only at equilibrium. For a history, use replace_one."
+        )
     replicates = Replicates(problem, learner, source, n, num_replicates, key, **options)
     return _mean_response(*replicates.fit("linear response", _Responses()))
 
@@ -128,7 +137,7 @@ class _Responses:
     def __init__(self) -> None:
         self._rank = RANKS[0]
 
-    def __call__(self, batch: Batch, fit: Fit) -> Iterator[tuple[float, str | None]]:
+    def __call__(self, batch: Batch, fit: Refit) -> Iterator[tuple[float, str | None]]:
         for rank in RANKS[RANKS.index(self._rank) :]:
             responses = batch.map(response_of, fit.measure, rank=rank)
             if not any(needs_higher_rank(response, rank) for response in responses):
@@ -184,22 +193,22 @@ def compare(
         n: The number of graphs in a sample.
         num_replicates: The number of samples. Asking for more keeps the first ones.
         key: Draws the samples and the learner's noise.
-        **options: ``batch_size``, ``mesh`` and ``progress``, as for `k_fold`.
+        **options: ``batch_size``, ``mesh``, ``progress`` and ``history``, as for `k_fold`.
 
     Returns:
-        What the three functions return for this key.
+        What the three functions return for this key. The linear response has no ``history``.
     """
     replicates = Replicates(problem, learner, source, n, num_replicates, key, **options)
     responses_of = _Responses()
 
-    def all_three(batch: Batch, fit: Fit) -> Iterator[tuple]:
+    def all_three(batch: Batch, fit: Refit) -> Iterator[tuple]:
         gaps = _gaps(batch, replicates.test_sets(batch, None), fit)
         return zip(gaps, pairs_of(batch, fit), responses_of(batch, fit), strict=True)
 
     results, unconverged = replicates.fit("fresh samples", all_three)
     gaps, pairs, responses = zip(*results, strict=True)
     return Comparison(
-        Estimate.from_terms(gaps, unconverged=unconverged),
+        _mean_gap(replicates, gaps, unconverged),
         mean_of_pairs(replicates, pairs, unconverged),
         _mean_response(responses, unconverged),
     )

@@ -1,5 +1,6 @@
 """The gap of one sample, from examples that a fit has not seen: a test set, or each fold."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Unpack
 
@@ -8,9 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from mfgnn.arguments import count, random_key
+from mfgnn.arrays import Tensor
 from mfgnn.errors import InputError
 from mfgnn.estimate import Estimate
-from mfgnn.generalization.gap.refits import Batch, Options, Refits, Sample, tuned
+from mfgnn.generalization.gap.refits import (
+    Batch,
+    Options,
+    Refit,
+    Refits,
+    Sample,
+    along_training,
+    tuned,
+)
 from mfgnn.generalization.training_sample import (
     check_single_measure,
     integer_counts,
@@ -19,7 +29,7 @@ from mfgnn.generalization.training_sample import (
     sample_mean,
 )
 from mfgnn.graphs.base import Dataset
-from mfgnn.learners.base import Fit, Learner
+from mfgnn.learners.base import Learner
 from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem, coded_labels, labelled_part, outputs_of
 from mfgnn.model.tasks import evaluate_loss
@@ -94,6 +104,8 @@ def k_fold(
         num_folds: k. With n folds this is leave-one-out.
         **options: ``batch_size`` is how many fits each device vmaps at once; the default suits its
             memory. ``mesh`` has devices that share the fits. ``progress=False`` hides the bar.
+            With ``history=True``, `Langevin` and `SGD` also give the gap along training, from the
+            same fits, in the result's ``history``.
 
     Returns:
         The gap, with one term for each fold.
@@ -110,21 +122,27 @@ def k_fold(
     learner = tuned(learner, problem, tune_key)
     prepared = learner.prepare(problem)
     # Each graph's loss, summed over the fits: storing them all would take k × n numbers.
-    total_losses = np.zeros(len(counts))
+    total_losses = np.zeros(())
 
     def make_batch(indices: Sequence[int]) -> Batch:
         removed = [np.bincount(folds[index], minlength=len(counts)) for index in indices]
         samples = Sample((counts - np.stack(removed)).astype(np.float32))
         return Batch(learner, prepared, samples, jnp.stack([noise_key] * len(indices)), indices)
 
-    def fold_risks(batch: Batch, fit: Fit) -> Iterator[float]:
-        for index, losses in zip(batch.indices, batch.map(losses_of, fit.measure), strict=False):
-            total_losses[:] += losses
-            yield float(losses[folds[index]].mean(dtype=np.float64))
+    def fold_risks(batch: Batch, fit: Refit) -> Iterator[Tensor]:
+        nonlocal total_losses
+        for index, losses in zip(batch.indices, batch.map(_losses_along, fit), strict=False):
+            total_losses = total_losses + losses.astype(float)
+            yield losses[:, folds[index]].mean(axis=1, dtype=float)
 
     left_out, unconverged = refits.run("k-fold", learner, num_folds, make_batch, fold_risks)
-    left_in = np.array([total_losses[fold].mean() for fold in folds]) - left_out
-    return Estimate.from_terms(left_out - left_in / (num_folds - 1), unconverged=unconverged)
+    totals = np.array([total_losses[:, fold].mean(axis=1) for fold in folds])
+    left_in = (totals - left_out) / (num_folds - 1)
+    return refits.estimate(left_out - left_in, left_in, unconverged)
+
+
+def _losses_along(problem: Problem, fit: Refit) -> jax.Array:
+    return along_training(functools.partial(losses_of, problem), fit)
 
 
 def checked_folds(num_folds: int, n: int) -> int:
@@ -137,3 +155,8 @@ def checked_folds(num_folds: int, n: int) -> int:
 def losses_of(problem: Problem, measure: Measure) -> jax.Array:
     """The measure's loss on each graph. It can be traced."""
     return problem.loss(measure.predict(problem.embedding), problem.labels)
+
+
+def risk_of(problem: Problem, measure: Measure) -> jax.Array:
+    """The measure's mean loss over the sample. It can be traced."""
+    return jnp.sum(problem.counts * losses_of(problem, measure)) / problem.sample_size

@@ -1,18 +1,30 @@
 """The gap from one fit, by approximate leave-one-out: no test set and no retraining.
 
-The linear algebra runs in JAX for replicates, and in NumPy for one fit, where it takes far less
+The linear algebra runs in JAX in compiled code, and in NumPy for one fit, where it takes far less
 time than compiling it would.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from mfgnn.arrays import Tensor, namespace, single_threaded_blas, take
+from mfgnn.arguments import count, optional
+from mfgnn.arrays import (
+    Tensor,
+    is_traced,
+    is_tracing,
+    namespace,
+    single_threaded_blas,
+    static,
+    take,
+    to_host,
+)
+from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.base import expand_outputs, squeeze_outputs
 from mfgnn.embedding.skeleton import compress
 from mfgnn.errors import warn
@@ -35,7 +47,14 @@ from mfgnn.measure.base import Measure
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.gibbs import GibbsMeasure, has_points, is_sampled, law_of, with_law
 from mfgnn.measure.lazy import LazyMeasure
-from mfgnn.measure.problem import Problem, in_standard_units, in_target_units, outputs_of
+from mfgnn.measure.problem import (
+    Problem,
+    check_problem,
+    in_standard_units,
+    in_target_units,
+    outputs_of,
+)
+from mfgnn.measure.rescaled import RescaledMeasure
 from mfgnn.model.tasks import evaluate_loss
 from mfgnn.solvers.lazy import kernel_rows
 from mfgnn.status import is_failure
@@ -54,14 +73,23 @@ _OUTPUT_COST = 16
 _SKELETON_TOLERANCE = 1e-4
 # Beyond any of these limits, exact leave-one-out can differ by more than about 10%.
 _MIN_GRAPHS, _MAX_LEVERAGE, _MAX_DIVERGENCE, _MAX_TRUNCATION_ERROR = 10, 0.3, 1.0, 0.1
+_REASONS = (
+    "its relative error is of order 1/n, and n is {:.0f}",
+    "it is dominated by examples of high leverage ({:.2f} on average)",
+    "leaving out one example moves the measure far (a KL of {:.1f} on average)",
+    "the low-rank approximation of the covariance may cause an error of {:.0%}",
+)
 ADVICE = "Check it with k_fold or replace_one."
 
 Matrix = TypeVar("Matrix", LowRankResponse, KernelResponse)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class LinearResponse(Estimate):
     """The linear-response gap. Each array has one entry for each graph of the problem.
+
+    It is a pytree. From compiled code, its numbers are JAX arrays.
 
     Attributes:
         value: The estimate of the gap.
@@ -73,7 +101,8 @@ class LinearResponse(Estimate):
             ``target_scaling`` it is in standard units, as the risk is.
         leverages: d_i·H_ii, between 0 and 1: how much of its own prediction a graph decides. For
             several outputs it is the trace of that block, and adds up over them.
-        warning: Why the approximation is poor here, or None.
+        reliable: Whether the approximation is good here.
+        warning: Why it is not, or None. Compiled code always gives None.
         predictions: Each graph's prediction if one copy of it were left out.
         risk: The mean loss of those predictions, which is the training risk plus ``value``.
         accuracy: The share of them that give the right class; None for real targets.
@@ -82,14 +111,21 @@ class LinearResponse(Estimate):
     shares: np.ndarray
     shifts: np.ndarray
     leverages: np.ndarray
-    warning: str | None
+    reliable: bool
+    warning: str | None = static(default=None)
     predictions: np.ndarray
     risk: float
     accuracy: float | None
 
+    def __str__(self) -> str:
+        is_number = np.ndim(self.value) == 0 and not is_traced(self.value)
+        return super().__str__() if is_number else f"{self.value} ± {self.stderr}"
+
 
 @single_threaded_blas()
-def linear_response(problem: Problem, measure: Measure) -> LinearResponse:
+def linear_response(
+    problem: Problem, measure: Measure, *, rank: int | None = None
+) -> LinearResponse:
     """Estimates the leave-one-out gap of a Gibbs measure, to first order in one graph's weight.
 
     With g and d the slope and curvature of the loss, K = (α/n)·Cov_m(Φ_i, Φ_j) and
@@ -104,10 +140,15 @@ def linear_response(problem: Problem, measure: Measure) -> LinearResponse:
     of the terms, covers the draw of the sample. It covers neither the error of the approximation
     nor the test risk of this one fit, which varies far more.
 
+    It works under ``jit``, ``vmap`` and ``grad``, and in the ``observe`` of a run. It cannot warn
+    there, so look at ``reliable``.
+
     Args:
         problem: The problem that was trained on.
         measure: Its Gibbs measure: exact, or a cloud or time average at stationarity. If its
             ``status`` is a failure, the result counts it in ``unconverged``.
+        rank: That of the approximation of the covariance. By default it is the lowest that
+            suffices, or 256 in compiled code.
 
     Returns:
         The gap, with each graph's term, share, shift and leverage, and the leave-one-out
@@ -134,9 +175,17 @@ def linear_response(problem: Problem, measure: Measure) -> LinearResponse:
         Aminian, He, Reinert, Szpruch and Cohen, "Generalization error of graph neural networks in
         the mean-field regime", ICML 2024, for the Gibbs measure and its gap.
     """
-    integer_counts(problem)
+    check_problem(problem)
+    if not is_traced(problem.counts):
+        integer_counts(problem)
     check_single_measure(problem, measure)
-    response = response_at(problem, measure)
+    if rank is None and not (is_traced(problem, measure) or is_tracing()):
+        response = response_at(problem, measure)
+    else:
+        rank = optional(count)("rank", rank) or RANKS[1]
+        predictions, found = _compiled_response(problem, measure, rank, _FIT_PARTICLES)
+        response = _summary(problem, predictions, found, whole=False)
+        response = dataclasses.replace(response, unconverged=_count_failure(measure))
     if response.warning:
         warn(response.warning)
     return response
@@ -154,7 +203,13 @@ def response_at(problem: Problem, measure: Measure, *, whole: bool = False) -> L
             predictions, covariance = _moments(problem, measure)
             found = response_on_host(problem, predictions, covariance, whole=whole)[0]
             response = _summary(problem, predictions, found, whole)
-    return dataclasses.replace(response, unconverged=int(is_failure(measure.status)))
+    return dataclasses.replace(response, unconverged=_count_failure(measure))
+
+
+def _count_failure(measure: Measure) -> Any:
+    if isinstance(measure, GibbsMeasure | RescaledMeasure) and is_traced(measure.converged):
+        return 1 - jnp.int32(measure.converged)
+    return int(is_failure(measure.status))
 
 
 def kernel_sketch(problem: Problem, factor: np.ndarray) -> KernelSketch:
@@ -190,29 +245,40 @@ def with_predictions(
 
 
 def _summary(
-    problem: Problem, predictions: np.ndarray, response: "LeaveOneOut", whole: bool
+    problem: Problem, predictions: Tensor, response: "LeaveOneOut", whole: bool
 ) -> LinearResponse:
-    terms, shifts, leverages = map(np.asarray, response[:3])
-    counts, labels = np.asarray(problem.counts, float), np.asarray(problem.labels)
-    warning = None
-    if reason := why_inaccurate(response, counts):
-        warning = f"The linear response is a poor approximation here: {reason}. {ADVICE}"
-    left_out, shares = predictions + shifts, terms * counts / counts.sum()
-    risk = np.average(evaluate_loss(problem.loss, predictions, labels) + terms, weights=counts)
-    accuracy = None
+    """In JAX if anything is traced, and else on the host."""
+    arrays = predictions, response, problem.counts, problem.labels
+    traced = is_traced(arrays)
+    predictions, response, counts, labels = arrays if traced else to_host(arrays)
+    numpy = jnp if traced else np
+    counts = numpy.asarray(counts, float)
+    number: Any = jnp.asarray if traced else float
+
+    def mean(values: Tensor) -> float:
+        return number(numpy.average(values, weights=counts))
+
+    terms, shifts, leverages = map(numpy.asarray, response[:3])
+    left_out = predictions + shifts
+    shares, value = terms * counts / counts.sum(), mean(terms)
+    if whole:
+        variance = numpy.var(len(shares) * shares) / (len(shares) - 1)
+    else:
+        variance = mean((terms - value) ** 2) / (counts.sum() - 1)
+    accuracy, reason = None, None if traced else why_inaccurate(response, counts)
     if problem.schema.classes is not None:
-        accuracy = float(
-            np.average(problem.loss.predicted_label(left_out) == labels, weights=counts)
-        )
-    sample = len(shares) * shares if whole else np.repeat(terms, counts.astype(int))
+        accuracy = mean(problem.loss.predicted_label(left_out) == labels)
     return LinearResponse(
-        **vars(dataclasses.replace(Estimate.from_terms(sample), terms=terms)),
+        value=value,
+        stderr=number(variance**0.5),
+        terms=terms,
         shares=shares,
         shifts=shifts,
         leverages=leverages,
-        warning=warning,
+        reliable=~jnp.any(jnp.array(_doubts(response, counts)[0])) if traced else not reason,  # type: ignore[arg-type]
+        warning=reason and f"The linear response is a poor approximation here: {reason}. {ADVICE}",
         predictions=in_target_units(problem, left_out),
-        risk=float(risk),
+        risk=mean(evaluate_loss(problem.loss, predictions, labels) + terms),
         accuracy=accuracy,
     )
 
@@ -236,10 +302,19 @@ class LeaveOneOut(NamedTuple):
 
 def response_of(problem: Problem, measure: Measure, rank: int) -> LeaveOneOut:
     """The response of one replicate's fit. It can be traced."""
+    return _compiled_response(problem, measure, rank, _REPLICATE_PARTICLES)[1]
+
+
+@functools.partial(NestableProgram, static_argnums=(2, 3))
+def _compiled_response(
+    problem: Problem, measure: Measure, rank: int, max_particles: int
+) -> tuple[Tensor, LeaveOneOut]:
+    """The predictions, and the response at this rank."""
     with jax.default_matmul_precision("highest"):
-        covariance = _thinned(measure, _REPLICATE_PARTICLES).covariance(problem.embedding)
+        covariance = _thinned(measure, max_particles).covariance(problem.embedding)
         matrix_of = functools.partial(LowRankResponse.of, covariance, rank=rank)
-        return _leave_one_out(problem, measure.predict(problem.embedding), matrix_of)[0]
+        predictions = measure.predict(problem.embedding)
+        return predictions, _leave_one_out(problem, predictions, matrix_of)[0]
 
 
 def response_on_host(
@@ -311,18 +386,25 @@ def needs_higher_rank(response: LeaveOneOut, rank: int) -> bool:
     return rank < response.shifts.size and bool(response.truncation_error > _RANK_TOLERANCE)
 
 
-def why_inaccurate(response: LeaveOneOut, counts: np.ndarray) -> str | None:
-    """Why the approximation is poor, or None. Each graph is weighted by its part of the gap."""
-    if counts.sum() < _MIN_GRAPHS:
-        return f"its relative error is of order 1/n, and n is {counts.sum():.0f}"
-    sizes = np.abs(counts * response.terms)
-    shares = sizes / max(sizes.sum(), 1e-30)
-    if (leverage := shares @ np.abs(response.mean_leverages)) > _MAX_LEVERAGE:
-        return f"it is dominated by examples of high leverage ({leverage:.2f} on average)"
-    if (divergence := shares @ response.divergences) > _MAX_DIVERGENCE:
-        return (
-            f"leaving out one example moves the measure far (a KL of {divergence:.1f} on average)"
-        )
-    if (error := response.truncation_error) > _MAX_TRUNCATION_ERROR:
-        return f"the low-rank approximation of the covariance may cause an error of {error:.0%}"
+def why_inaccurate(response: LeaveOneOut, counts: Tensor) -> str | None:
+    """Why the approximation is poor, or None."""
+    for reason, applies, figure in zip(_REASONS, *_doubts(response, counts), strict=True):
+        if applies:
+            return reason.format(figure)
     return None
+
+
+def _doubts(response: LeaveOneOut, counts: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """Whether each of `_REASONS` applies, and its figure. A graph weighs by its part of the gap."""
+    sizes = abs(counts * response.terms)
+    shares, size = sizes / sizes.sum().clip(1e-30), counts.sum()
+    leverage = (shares * namespace(shares).abs(response.mean_leverages)).sum()
+    divergence = (shares * response.divergences).sum()
+    error = response.truncation_error
+    applies = [
+        size < _MIN_GRAPHS,
+        leverage > _MAX_LEVERAGE,
+        divergence > _MAX_DIVERGENCE,
+        error > _MAX_TRUNCATION_ERROR,
+    ]
+    return applies, [size, leverage, divergence, error]

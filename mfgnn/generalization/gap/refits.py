@@ -5,24 +5,37 @@ that compilation.
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Self, TypedDict, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 from jaxtyping import PyTree
+from numpy.typing import ArrayLike
 
 from mfgnn.arguments import count, optional
-from mfgnn.arrays import float64_device, pytree, single_threaded_blas, take, to_host
+from mfgnn.arrays import (
+    Tensor,
+    backend,
+    float64_device,
+    pytree,
+    single_threaded_blas,
+    take,
+    to_host,
+)
 from mfgnn.compilation import Program
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.devices import count_devices, flatten_mesh, gather, map_particles
 from mfgnn.errors import InputError
-from mfgnn.learners.base import Fit, Learner, runs_on_host
+from mfgnn.estimate import Estimate, GapHistory
+from mfgnn.learners.base import Fit, Learner, Trajectory, runs_on_host
+from mfgnn.measure.base import Measure
 from mfgnn.measure.gibbs import GibbsMeasure
 from mfgnn.measure.problem import Problem, with_examples
 from mfgnn.memory_limits import COMPILER_BYTES, accelerator_limit, host_limit, require_memory
@@ -48,6 +61,37 @@ class Sample(NamedTuple):
         return with_examples(problem, embedding, labels, self.counts)
 
 
+class Refit(NamedTuple):
+    """A `Fit`, with its trajectory if one was asked for."""
+
+    measure: Measure
+    converged: bool | Tensor
+    trajectory: Trajectory | None = None
+
+
+def _refit(learner: Learner, problem: Problem, key: jax.Array, *, history: bool) -> Refit:
+    if not history:
+        return Refit(*learner.fit(problem, key))
+    fit, trajectory = learner.fit_with_history(problem, key)
+    return Refit(*fit, trajectory)
+
+
+# One object for each, so that their compilations are found again.
+_REFITS = {history: functools.partial(_refit, history=history) for history in (False, True)}
+
+
+def along_training(function: Callable[..., Result], *fits: Refit) -> Result:
+    """``function(*measures)`` at each record of these fits, and last at their results.
+
+    Every leaf gains a leading axis. It can be traced.
+    """
+    last = take(function(*(fit.measure for fit in fits)), None)
+    if not (clouds := [fit.trajectory.clouds for fit in fits if fit.trajectory]):
+        return last
+    recorded = jax.lax.map(lambda each: function(*each), clouds)
+    return jax.tree.map(lambda *each: jnp.concatenate(each), recorded, last)
+
+
 class Batch(NamedTuple):
     """Samples of one problem, to be fitted at once. A short batch repeats its last sample.
 
@@ -59,6 +103,7 @@ class Batch(NamedTuple):
         indices: The number of each sample: its replicate or its fold.
         exchanged: Samples × 2: a graph of the sample, and an independent one to replace it.
         mesh: Devices that take equal shares of the samples.
+        history: Whether the fits record their trajectories.
     """
 
     learner: Learner
@@ -68,17 +113,19 @@ class Batch(NamedTuple):
     indices: Sequence[int]
     exchanged: np.ndarray | None = None
     mesh: Mesh | None = None
+    history: bool = False
 
-    def fit(self) -> Fit:
+    def fit(self) -> Refit:
         """The fits, along a leading axis. A learner that runs on the host gets batches of one."""
         if not runs_on_host(untuned(self.learner)):
             return map_samples(*self.fit_arguments(), mesh=self.mesh)
-        fit = self.learner.fit(take(self.samples, 0).apply_to(self.problem), self.keys[0])
+        problem = take(self.samples, 0).apply_to(self.problem)
+        fit = _refit(self.learner, problem, self.keys[0], history=self.history)
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], fit)
 
     def fit_arguments(self) -> tuple[Partial, Problem, Sample, jax.Array]:
         """The arguments with which `map_samples` fits the batch."""
-        return Partial(type(self.learner).fit, self.learner), self.problem, self.samples, self.keys
+        return Partial(_REFITS[self.history], self.learner), self.problem, self.samples, self.keys
 
     def map(self, function: Callable[..., Result], *rows: PyTree, **static: int) -> list[Result]:
         """``function(problem, *row, **static)`` on each sample, compiled for all at once."""
@@ -90,7 +137,7 @@ class Batch(NamedTuple):
         stacked = to_host(stacked)
         return [take(stacked, row) for row in range(len(set(self.indices)))]
 
-    def failed(self, fit: Fit) -> list[bool]:
+    def failed(self, fit: Refit) -> list[bool]:
         """Whether each fit failed to converge, according to its learner or its measure."""
         solved = fit.measure.converged if isinstance(fit.measure, GibbsMeasure) else True
         return self.unstack(~np.logical_and(fit.converged, solved))
@@ -121,16 +168,23 @@ class Options(TypedDict, total=False):
     batch_size: int | None
     mesh: Mesh | None
     progress: bool
+    history: bool
 
 
 class Refits:
     """How the fits are run. `k_fold` describes the arguments."""
 
     def __init__(
-        self, *, batch_size: int | None = None, mesh: Mesh | None = None, progress: bool = True
+        self,
+        *,
+        batch_size: int | None = None,
+        mesh: Mesh | None = None,
+        progress: bool = True,
+        history: bool = False,
     ) -> None:
         self._batch_size = optional(count)("batch_size", batch_size)
         self._mesh, self._progress = flatten_mesh(mesh), progress
+        self._history, self._steps = history, np.zeros(0, int)
 
     @single_threaded_blas()
     def run(
@@ -139,16 +193,16 @@ class Refits:
         learner: Learner,
         num_fits: int,
         make_batch: Callable[[Sequence[int]], Batch],
-        statistic: Callable[[Batch, Fit], Iterable[Result]],
+        statistic: Callable[[Batch, Refit], Iterable[Result]],
     ) -> tuple[list[Result], int]:
         """Fits all samples. Returns the statistic of each fit, and how many fits failed."""
         on_host, mesh = runs_on_host(untuned(learner)), self._mesh
-        if on_host or (learner.float64 and jax.default_backend() == "tpu"):
+        if on_host or (learner.float64 and backend() == "tpu"):
             mesh = None
 
         def batch_at(start: int, size: int) -> Batch:
             indices = [min(index, num_fits - 1) for index in range(start, start + size)]
-            return make_batch(indices)._replace(mesh=mesh)
+            return make_batch(indices)._replace(mesh=mesh, history=self._history)
 
         results: list[Result] = []
         unconverged = 0
@@ -157,14 +211,26 @@ class Refits:
             size = 1 if on_host else _batch_size(first, num_fits, self._batch_size, mesh)
             for start in range(0, num_fits, size):
                 batch = batch_at(start, size)
-                fit = batch.fit()
+                if (fit := batch.fit()).trajectory:
+                    self._steps = np.asarray(fit.trajectory.step)[0]
                 results.extend(statistic(batch, fit))
                 unconverged += int(sum(batch.failed(fit)))
                 bar.update(len(results))
         return results, unconverged
 
+    def estimate(self, terms: ArrayLike, risks: ArrayLike, unconverged: int) -> Estimate:
+        """From the terms and training risks of the last `run`, as fits × `along_training`."""
+        terms, risks = np.asarray(terms, float), np.asarray(risks, float)
+        final = Estimate.from_terms(terms[:, -1], unconverged=unconverged)
+        if not self._history:
+            return final
+        terms, risk = terms[:, :-1], risks[:, :-1].mean(axis=0)
+        stderr = terms.std(axis=0, ddof=1) / math.sqrt(len(terms))
+        history = GapHistory(self._steps, terms.mean(axis=0), stderr, terms, risk)
+        return dataclasses.replace(final, history=history)
 
-def fit_once(learner: Learner, problem: Problem, key: jax.Array) -> Fit:
+
+def fit_once(learner: Learner, problem: Problem, key: jax.Array) -> Refit:
     """One fit on the host, by a learner that was tuned on this problem."""
     sample = Sample(np.asarray(problem.counts)[None])
     batch = Batch(learner, learner.prepare(problem), sample, key[None], [0])
@@ -190,7 +256,7 @@ def _batch_size(
     The usual size is reduced until the compiled fit needs at most a quarter of the memory.
     """
     devices, local_devices = count_devices(mesh)
-    usual = max(_CPU_BATCH // devices, 1) if jax.default_backend() == "cpu" else _ACCELERATOR_BATCH
+    usual = max(_CPU_BATCH // devices, 1) if backend() == "cpu" else _ACCELERATOR_BATCH
     size = min(given or usual, math.ceil(num_fits / devices))
     program = map_samples.lower(*make_batch(size * devices).fit_arguments(), mesh=mesh).compile()
     usage = program.memory_analysis()
@@ -238,6 +304,9 @@ class Tuned(Learner):
 
     def fit(self, problem: Problem, key: jax.Array) -> Fit:
         return self.learner.fit(problem, key)
+
+    def fit_with_history(self, problem: Problem, key: jax.Array) -> tuple[Fit, Trajectory]:
+        return self.learner.fit_with_history(problem, key)
 
 
 def untuned(learner: Learner) -> Learner:

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from mfgnn.arrays import Tensor, take
 from mfgnn.embedding.base import expand_outputs
 from mfgnn.estimate import Estimate
-from mfgnn.generalization.gap.refits import Batch, Options, untuned
+from mfgnn.generalization.gap.refits import Batch, Options, Refit, along_training, untuned
 from mfgnn.generalization.gap.replicates import Replicates
 from mfgnn.generalization.training_sample import loss_change
 from mfgnn.graphs.generators import Source
-from mfgnn.learners.base import Fit, FitKind, Learner, fit_kind
+from mfgnn.learners.base import FitKind, Learner, fit_kind
 from mfgnn.measure.base import Measure
 from mfgnn.measure.gibbs import GibbsMeasure, is_sampled
 from mfgnn.measure.problem import Problem
@@ -81,7 +82,7 @@ def replace_one(
         n: The number of graphs in a sample.
         num_replicates: The number of samples. Asking for more keeps the first ones.
         key: Draws the samples and the learner's noise.
-        **options: ``batch_size``, ``mesh`` and ``progress``, as for `k_fold`.
+        **options: ``batch_size``, ``mesh``, ``progress`` and ``history``, as for `k_fold`.
 
     Returns:
         The expected gap, with a term and the divergences of each pair.
@@ -110,12 +111,14 @@ class Pair(NamedTuple):
     """What two fits that differ in one graph contribute to a `ReplaceOne`."""
 
     term: ArrayLike
+    """It has an axis `along_training`, as the training risk of the first fit has."""
+    risk: ArrayLike
     symmetrised_kl: ArrayLike
     kl: ArrayLike | None = None
     second_failed: bool = False
 
 
-def pairs_of(batch: Batch, fit: Fit) -> list[Pair]:
+def pairs_of(batch: Batch, fit: Refit) -> list[Pair]:
     """Fits each sample again with one graph replaced, and compares the two fits."""
     assert batch.exchanged is not None
     counts, rows = batch.samples.counts.copy(), np.arange(len(batch.indices))
@@ -123,32 +126,39 @@ def pairs_of(batch: Batch, fit: Fit) -> list[Pair]:
     counts[rows, removed] -= 1
     counts[rows, added] += 1
     second = batch._replace(samples=batch.samples._replace(counts=counts)).fit()
-    pairs = batch.map(compare_fits, fit.measure, second.measure, counts, batch.exchanged)
+    pairs = batch.map(compare_fits, fit, second, counts, batch.exchanged)
     failures = zip(pairs, batch.failed(second), strict=True)
     return [pair._replace(second_failed=failed) for pair, failed in failures]
 
 
 def compare_fits(
-    problem: Problem, first: Measure, second: Measure, counts: jax.Array, exchanged: jax.Array
+    problem: Problem, fit: Refit, other: Refit, counts: jax.Array, exchanged: jax.Array
 ) -> Pair:
     """The term and divergences of one pair, whose second fit has ``counts``. It can be traced."""
-    loss, labels = problem.loss, problem.labels
-    before, after = first.predict(problem.embedding), second.predict(problem.embedding)
-    shifts = after - before
-    removed, added = loss_change(loss, before[exchanged], shifts[exchanged], labels[exchanged])
-    term = (removed - added) / 2
+    loss, labels, first, second = problem.loss, problem.labels, fit.measure, other.measure
+
+    def compared(*measures: Measure) -> tuple[Tensor, ...]:
+        before, after = (jnp.asarray(measure.predict(problem.embedding)) for measure in measures)
+        shifts = (after - before)[exchanged]
+        removed, added = loss_change(loss, before[exchanged], shifts, labels[exchanged])
+        return (removed - added) / 2, problem.target.risk(before), before, after
+
+    term, risk, *predictions = along_training(compared, fit, other)
+    before, after = take(predictions, -1)
     # The KL between two measures on particles includes their noise, so it does not count as exact.
     if (
         isinstance(first, GibbsMeasure)
         and isinstance(second, GibbsMeasure)
         and not is_sampled(first)
     ):
-        return Pair(term, first.symmetrised_kl(second), first.kl(second))
+        return Pair(term, risk, first.symmetrised_kl(second), first.kl(second))
 
     scale = -problem.alpha / problem.sample_size
     natural_before = scale * risk_slopes(loss, before, labels, problem.counts)
     natural_after = scale * risk_slopes(loss, after, labels, counts)
-    return Pair(term, jnp.sum((natural_after - natural_before) * expand_outputs(shifts)))
+    return Pair(
+        term, risk, jnp.sum((natural_after - natural_before) * expand_outputs(after - before))
+    )
 
 
 def mean_of_pairs(replicates: Replicates, pairs: Sequence[Pair], unconverged: int) -> ReplaceOne:
@@ -156,7 +166,7 @@ def mean_of_pairs(replicates: Replicates, pairs: Sequence[Pair], unconverged: in
     stacked = jax.tree.map(lambda *leaves: np.array(leaves, np.float64), *pairs)
     unconverged += int(stacked.second_failed.sum())
     return ReplaceOne(
-        **vars(Estimate.from_terms(stacked.term, unconverged=unconverged)),
+        **vars(replicates.refits.estimate(stacked.term, stacked.risk, unconverged)),
         kl=stacked.kl,
         symmetrised_kl=stacked.symmetrised_kl,
         n=replicates.n,

@@ -17,11 +17,20 @@ from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import embed, embed_stacked, stack
 from mfgnn.embedding.skeleton import compress, is_worth_compressing
 from mfgnn.errors import InputError
-from mfgnn.generalization.gap.refits import Batch, Options, Refits, Result, Sample, fit_once, tuned
+from mfgnn.generalization.gap.refits import (
+    Batch,
+    Options,
+    Refit,
+    Refits,
+    Result,
+    Sample,
+    fit_once,
+    tuned,
+)
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.generators import Source
 from mfgnn.graphs.scaling import for_training, with_fixed_scaling
-from mfgnn.learners.base import Fit, Learner, compression, tunes_on_resamples
+from mfgnn.learners.base import Learner, compression, tunes_on_resamples
 from mfgnn.measure.cloud import ParticleCloud
 from mfgnn.measure.problem import (
     Problem,
@@ -61,7 +70,7 @@ class Replicates:
         **options: Unpack[Options],
     ) -> None:
         check_problem(problem)
-        self._refits = Refits(**options)
+        self.refits = Refits(**options)
         if not callable(getattr(source, "sample", None)):
             raise InputError(f"source must be a data set or a generator, not {source!r}.")
         if isinstance(source, Dataset):
@@ -91,10 +100,10 @@ class Replicates:
             self._problem, self._uses_counts = prepared, True
 
     def fit(
-        self, label: str, statistic: Callable[[Batch, Fit], Iterable[Result]]
+        self, label: str, statistic: Callable[[Batch, Refit], Iterable[Result]]
     ) -> tuple[list[Result], int]:
         """The statistic of the fit to each replicate, and how many of those fits failed."""
-        return self._refits.run(label, self.learner, self._num_replicates, self.batch, statistic)
+        return self.refits.run(label, self.learner, self._num_replicates, self.batch, statistic)
 
     def batch(self, indices: Sequence[int]) -> Batch:
         """The training sets of these replicates."""
