@@ -85,6 +85,18 @@ def checks(data: mf.GraphDataset) -> Iterator[tuple[str, Callable[[], Result]]]:
             raise RuntimeError(solution.message)
         return Result(np.asarray(solution.predictions), ERRORS * max(solution.error, ROUNDING))
 
+    def solved_steps() -> Result:
+        options = {"num_particles": 512, "num_steps": 30, "step_size": 0.1, "progress": False}
+        stiff = hard_case.hard_problem(data)
+        run = mf.simulate(stiff, integrator=mf.TwoTimescale(), key=key, **options)
+        # Its solves stop at an accuracy, which rounding can reach an iteration sooner.
+        return relative(stiff.predict(run.measure), SAMPLED)
+
+    def lazy_limit() -> Result:
+        model = dataclasses.replace(hard_case.MODEL, output_scale=1e4)
+        solution = mf.solve_gibbs(mf.Problem(data, model, 1e-4), method="lazy", progress=False)
+        return relative(solution.measure.predict(data), TRAJECTORY)
+
     def response() -> Result:
         cloud = few.cloud(few.initial_params(key, 4096))
         return relative(mf.gap.linear_response(few, cloud).terms, 10 * TRAJECTORY)
@@ -106,7 +118,10 @@ def checks(data: mf.GraphDataset) -> Iterator[tuple[str, Callable[[], Result]]]:
     yield "gradient, few features", lambda: gradient(problem, 20_000)
     yield "gradient, many features", lambda: gradient(wide, 2048)
     yield "gradient, GIN", lambda: gradient(problem.replace(model=gin(helpers=True)), 64)
+    yield "gradient, GIN on colours", lambda: gradient(problem.replace(model=gin(8, True, 2)), 64)
     yield "30 steps", steps
+    yield "30 steps of two timescales", solved_steps
+    yield "lazy limit", lazy_limit
     yield "30 steps on minibatches", lambda: steps(batch_size=32)
     yield "quadrature", lambda: solved("quadrature")
     yield "particle solver", lambda: solved("particles")

@@ -1,13 +1,16 @@
-"""The programs of an H100, compiled without one: their temporaries and kernels, and no times.
+"""The programs of an H100, compiled without one: their memory and kernels, and no times.
 
 It needs ``pip install "jax[cuda13]"``. The package is told that its back end is a GPU, so that it
 chooses that card's tiles and forms. The shapes of the solver's programs are those of a CPU's run.
 """
 
 import contextlib
+import functools
 import importlib.util
 import re
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -22,6 +25,8 @@ import mfgnn as mf
 from mfgnn.compilation import Program
 from mfgnn.dynamics import steps
 from mfgnn.dynamics.forces import Forces, recorded_examples
+from mfgnn.embedding import tiles
+from mfgnn.embedding.kernel import activation_covariance
 from mfgnn.errors import InputError
 from mfgnn.generalization.gap.linear_response import response_of
 from mfgnn.generalization.gap.refits import map_samples
@@ -61,7 +66,7 @@ class Call(NamedTuple):
 
 
 def measure(source: str, quick: bool) -> list[dict[str, Any]]:
-    """A row for each program of more than one kernel."""
+    """A row for each program."""
     if not importlib.util.find_spec("jax_plugins"):
         raise InputError('Compiling for an H100 needs pip install "jax[cuda13]".')
     return in_new_process(compile_all, source, quick)
@@ -72,12 +77,15 @@ def compile_all(source: str, quick: bool) -> list[dict[str, Any]]:
     rows = []
     with backend("gpu"):
         for name, call, num_steps in calls(mf.load(source), 256 if quick else 65_536):
-            compiled = compile_for_h100(call)
-            temporaries = compiled.memory_analysis().temp_size_in_bytes / 1e6
-            kernels = count_kernels(compiled.as_text()) / num_steps
-            if kernels == 1:
-                continue
-            rows.append({"program": name, "temporaries MB": temporaries, "kernels": kernels})
+            compiled, local_bytes = compile_for_h100(call)
+            rows.append(
+                {
+                    "program": name,
+                    "temporaries MB": compiled.memory_analysis().temp_size_in_bytes / 1e6,
+                    "local bytes": local_bytes,
+                    "kernels": count_kernels(compiled.as_text()) / num_steps,
+                }
+            )
     return rows
 
 
@@ -90,12 +98,27 @@ def calls(data: mf.GraphDataset, num_particles: int) -> Iterator[tuple[str, Call
         yield f"force, {form}", Call(Program(mf.Target.force), (target, params)), 1
         yield f"step, {form}", chunk(target, params), CHUNK
 
-    own = mf.Problem(data, gin(width=32), ALPHA)
-    params = jax.eval_shape(lambda: own.initial_params(key, num_particles // 16))
-    yield "step, GIN of width 32", chunk(own.target, params), CHUNK
+    stiff = hard_problem(data)
+    params = jax.eval_shape(lambda: stiff.initial_params(key, num_particles // 16))
+    yield "step, two timescales", chunk(stiff.target, params, mf.TwoTimescale()), CHUNK
+    tile = jax.ShapeDtypeStruct((1024, params.shape[1] - 1), np.float32)
+    covariance = Program(activation_covariance, static_argnums=0)
+    yield "tile of the lazy kernel", Call(covariance, (stiff.model, tile, tile)), 1
+
+    forms = {
+        "jraph": {},
+        "mf.aggregate": {"helpers": True},
+        "depth=2": {"helpers": True, "depth": 2},
+    }
+    for form, options in forms.items():
+        # The check of a depth runs the neuron, which it cannot do with the options of a GPU.
+        with backend("cpu" if "depth" in options else "gpu"):
+            own = mf.Problem(data, gin(width=32, **options), ALPHA)
+        params = jax.eval_shape(functools.partial(own.initial_params, key, num_particles // 16))
+        yield f"step, GIN of width 32, {form}", chunk(own.target, params), CHUNK
 
     with recorded() as found:
-        solution = mf.solve_gibbs(hard_problem(data), method="particles", progress=False)
+        solution = mf.solve_gibbs(stiff, method="particles", progress=False)
         # That solve needs no moves, and drawing from it makes some.
         solution.measure.sample(key, 4096)
     yield from ((f"particle solver, {name}", call, 1) for name, call in found.items())
@@ -106,13 +129,16 @@ def calls(data: mf.GraphDataset, num_particles: int) -> Iterator[tuple[str, Call
     learner = mf.Langevin(num_particles=256, num_steps=960, step_size=0.1, skeleton_tolerance=None)
     batch = Replicates(problem, learner, data, int(0.7 * len(data)), 128, key).batch(range(128))
     yield "step of 128 replicates", Call(map_samples, batch.fit_arguments()), 960
+    few = mf.Problem(data[:: max(len(data) // 64, 1)], gin(4, helpers=True), ALPHA)
+    batch = Replicates(few, learner, few.data, 32, 4, key).batch(range(4))
+    yield "step of 4 replicates, GIN of width 4", Call(map_samples, batch.fit_arguments()), 960
 
 
-def chunk(target: mf.Target, params: Any) -> Call:
+def chunk(target: mf.Target, params: Any, integrator: Any = mf.BAOAB()) -> Call:  # noqa: B008
     """The steps that `simulate` takes in one call."""
-    integrator, numbers = mf.BAOAB(), np.arange(CHUNK)
-    replicas = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), params)
-    state = jax.eval_shape(integrator.init, jax.random.key(0), replicas)
+    numbers, key = np.arange(CHUNK, dtype=np.int32), jax.random.key(0)
+    state = jax.eval_shape(lambda x: integrator.prepare(integrator.init(key, x), target), params)
+    state = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), state)
     keys = steps.step_keys(np.zeros((1, 2), np.uint32), numbers)
     schedule = steps.Schedule(keys, numbers >= 0, np.ones(CHUNK, np.float32))
     examples = recorded_examples(len(target.labels))
@@ -124,7 +150,12 @@ def chunk(target: mf.Target, params: Any) -> Call:
 def backend(name: str) -> Iterator[None]:
     """Makes the package trace its programs as it would on this back end."""
     jax.clear_caches()
-    with mock.patch.object(jax, "default_backend", lambda: name):
+    # JAX takes three quarters of a card.
+    limit = None if name == "cpu" else 3 * int(CARD["device_memory_size"]) // 4
+    with (
+        mock.patch.object(jax, "default_backend", lambda: name),
+        mock.patch.object(tiles, "accelerator_limit", lambda: limit),
+    ):
         yield
     jax.clear_caches()
 
@@ -146,7 +177,11 @@ def recorded() -> Iterator[dict[str, Call]]:
         yield found
 
 
-def compile_for_h100(call: Call) -> Any:
+def compile_for_h100(call: Call) -> tuple[Any, int]:
+    """The program, and the most local memory that its PTX gives a thread.
+
+    The card reserves that for every thread that it can hold, and XLA does not count it.
+    """
     from jax.experimental import topologies
 
     figures = " ".join(f"{name}: {value}" for name, value in CARD.items())
@@ -165,10 +200,15 @@ def compile_for_h100(call: Call) -> Any:
             return leaf
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placement)
 
-    with jax.enable_x64(call.float64):
+    with jax.enable_x64(call.float64), tempfile.TemporaryDirectory() as folder:
         lowered = call.program.lower(*jax.tree.map(on_card, call.arguments))
         # Autotuning would run kernels.
-        return lowered.compile({"xla_gpu_autotune_level": 0})
+        dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
+        compiled = lowered.compile({"xla_gpu_autotune_level": 0, **dump})
+        code = "".join(path.read_text() for path in Path(folder).glob("*.ptx"))
+    if "fusion(" in compiled.as_text() and ".entry" not in code:
+        raise RuntimeError("XLA wrote no PTX, so the local memory is unknown.")
+    return compiled, max(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", code)), default=0)
 
 
 def count_kernels(module: str) -> int:

@@ -1,12 +1,18 @@
 """The memory that there is, and the refusal of a run that needs more."""
 
+import os
+import subprocess
+import sys
+import types
+
 import jax
 import numpy as np
 import psutil
 import pytest
 
 import mfgnn as mf
-from mfgnn import memory_limits
+from mfgnn import arrays, memory_limits
+from mfgnn.embedding import tiles
 
 
 @pytest.mark.parametrize(
@@ -59,3 +65,22 @@ def test_an_accelerator_has_a_limit_of_its_own(monkeypatch):
     memory_limits.require_memory("These", "", host=1, accelerator=1.9e9)
     with pytest.raises(ValueError, match=r"2.1 GB on each accelerator, and there are 2.0 GB"):
         memory_limits.require_memory("These", "", host=1, accelerator=2.1e9)
+
+
+def test_work_that_a_tpu_moves_to_the_cpu_takes_its_tiles_and_memory(monkeypatch):
+    card = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": 48 * 2**30})
+    cpus, on_host = jax.local_devices(backend="cpu"), tiles.tile_sizes(on_host=True)
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: cpus if backend else [card])
+    assert tiles.tile_sizes() != on_host and tiles.particles_per_deep_tile(2**20) == 1024
+    with arrays.float64():
+        assert tiles.tile_sizes() == on_host and tiles.particles_per_deep_tile(2**20) == 16
+        assert memory_limits.accelerator_limit() is None
+
+
+def test_importing_gives_a_tpu_the_cpu_too():
+    code = "import jax, mfgnn; print(jax.config.jax_platforms)"
+    environment = os.environ | {"JAX_PLATFORMS": "tpu"}
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=environment).strip() == b"tpu,cpu"
+    )

@@ -51,9 +51,14 @@ class Embedding(abc.ABC):
     def tile(self) -> int:
         """How many particles to give `outputs` at a time."""
         size = max(self.peak_size, self.num_examples)
-        return (
-            particles_per_tile(size, minimum=16) if self.network else particles_per_deep_tile(size)
-        )
+        if self.is_deep:
+            return particles_per_deep_tile(size)
+        return particles_per_tile(size, minimum=16)
+
+    @property
+    def is_deep(self) -> bool:
+        """Whether it runs a user's neuron on whole batches."""
+        return False
 
     @abc.abstractmethod
     def outputs(self, params: Params) -> Outputs:

@@ -56,6 +56,10 @@ class Batches(InParts):
         return self.batches.network
 
     @property
+    def is_deep(self) -> bool:
+        return self.batches.is_deep
+
+    @property
     def head(self) -> Network | None:
         return self.batches.head
 

@@ -6,7 +6,7 @@ member, and P pools its values into examples.
 
 References:
     Bollen, Steegmans, Van den Bussche and Vansummeren, "Learning graph neural networks using exact
-    compression", GRADES-NDA 2023.
+    compression", arXiv:2304.14793.
 """
 
 import functools
@@ -54,6 +54,10 @@ class Colours(Embedding):
     @property
     def peak_size(self) -> int:
         return self.quotient.peak_size
+
+    @property
+    def is_deep(self) -> bool:
+        return True
 
     @property
     def head(self) -> Network | None:

@@ -78,6 +78,10 @@ class JraphBatch(Embedding):
         return max(_particle_bytes(structure, shapes) // BYTES_PER_ACTIVATION, self.cost)
 
     @property
+    def is_deep(self) -> bool:
+        return True
+
+    @property
     def head(self) -> Network | None:
         return head_of(self.model)
 

@@ -1,8 +1,10 @@
 """The quick size of each experiment on the particle solver and on models that learn."""
 
+import birth_death
 import bounds_path
 import gap_learning
 import gap_nodes
+import gap_training
 import numpy as np
 import particle_accuracy
 import pytest
@@ -52,6 +54,17 @@ def test_the_gap_of_a_node_task_falls_as_one_over_n_and_the_edges_help(quick):
     scaled = (means["linear_response"] * means["n"]).transpose("n", "filter").values
     assert scaled[-2] == pytest.approx(scaled[-1], rel=0.1)
     assert (means["accuracy"].sel(filter="rw") > means["accuracy"].sel(filter="none")).all()
+
+
+@pytest.mark.slow
+def test_the_gap_grows_from_the_start_of_training(quick):
+    results = quick(gap_training).isel(alpha=0)
+    assert results["gap"][-1] - 3 * results["error"][-1] > results["gap"][0]
+
+
+@pytest.mark.slow
+def test_births_and_deaths_keep_an_easy_run_near_the_gibbs_measure(quick):
+    assert (quick(birth_death)["then BAOAB error"] < 1).all()
 
 
 @pytest.mark.slow
