@@ -28,6 +28,7 @@ def command(*words):
     return subprocess.run(arguments, capture_output=True, text=True, env=quick_to_compile)
 
 
+@pytest.mark.slow
 def test_a_run_from_the_prior_reaches_the_values_at_equilibrium(triangles, tmp_path):
     out = tmp_path / "out"
     done = command(triangles, "--out", out, "--particles", 512, "--steps", 200)

@@ -39,6 +39,7 @@ def assert_agrees(path, name, devices, atol=1e-4):
     return shared
 
 
+@pytest.mark.slow
 def test_three_devices_agree_with_one_and_share_no_noise(tmp_path):
     assert start("devices", tmp_path).wait(600) == 0
     shared, alone = mf.restore(tmp_path / "solution"), on_devices.solve(None)

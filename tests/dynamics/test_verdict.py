@@ -234,11 +234,11 @@ def test_under_a_transformation_it_points_to_replicas(easy):
             call()
 
 
-@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_no_run_that_is_called_converged_is_wrong(tmp_path, quick):
-    results = verdicts.main(Options(quick=quick, out=tmp_path))
+@pytest.mark.slow
+def test_no_run_that_is_called_converged_is_wrong(tmp_path):
+    results = verdicts.main(Options(out=tmp_path))
     assert (results["cell_status"] == "done").all()
     converged = results["outcome"] == "converged"
     assert (converged.sum("seed") >= results.sizes["seed"] / 4).all()
     assert not (converged & ~(results["true"] <= verdicts.ERRORS * results["reported"])).any()
-    assert quick or ((results["outcome"] != "not resolved").sum("seed") >= 100).all()
+    assert ((results["outcome"] != "not resolved").sum("seed") >= 100).all()

@@ -2,6 +2,9 @@
 
 import dataclasses
 
+import jax.numpy as jnp
+
+import mfgnn as mf
 from mfgnn.embedding.batches import jraph_batches, node_batches, pack
 from mfgnn.embedding.embed import embed, from_factors, host_factors
 from mfgnn.embedding.factors import embed_nodes
@@ -13,7 +16,8 @@ def in_batches(model, data, capacity=64):
 
 
 def as_neuron(model, data):
-    return jraph_batches(model, data.graphs, pack(data.graphs.n_node, 1024))
+    neuron = mf.Neuron(model.apply, lambda _, size: jnp.zeros(model.dimension(size) + 1))
+    return jraph_batches(neuron, data.graphs, pack(data.graphs.n_node, 1024))
 
 
 def in_windows(model, data):

@@ -1,10 +1,12 @@
 import numpy as np
+import pytest
 
 import mfgnn as mf
 from experiments import equilibrium_width, harness
 from mfgnn.dynamics.stationarity import MIN_SAMPLES
 
 
+@pytest.mark.slow
 def test_langevin_learns_and_meets_the_limit_where_sgd_does_not(tmp_path, monkeypatch):
     # One width, because each is a compilation.
     size = equilibrium_width.Size((64,), widest_sgd=64, num_partitions=1, least_particles=64)

@@ -33,6 +33,7 @@ def exponent(results, axis):
     return mf.fit_power_law(*(results[name] for name in columns)).exponent
 
 
+@pytest.mark.slow
 def test_the_gap_falls_as_one_over_n_between_its_bounds(quick):
     results, findings = quick(gap_size)
     assert exponent(results.sel(learner="exact"), "n") == pytest.approx(-1, abs=0.1)
@@ -55,6 +56,7 @@ def test_the_degree_ratio_raises_the_papers_bound_but_not_the_gap(quick):
     assert gaps.sel(ratio=16) < gaps.sel(ratio=1)
 
 
+@pytest.mark.slow
 def test_the_gap_does_not_grow_with_the_width(quick, tmp_path):
     results, _ = quick(bounds_width)
     narrow, wide = results["gap"].values

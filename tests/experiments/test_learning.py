@@ -32,6 +32,7 @@ def test_the_particles_are_within_their_error(quick):
     assert (results["true"] < 3 * results["reported"]).all()
 
 
+@pytest.mark.slow
 def test_the_kl_falls_as_the_square_of_the_output_scale_and_the_training_risk_with_stiffness(quick):
     results = quick(regimes)
     rich, lazy = (results["kl"] * results["scale"] ** 2).isel(stiffness=0).values

@@ -63,6 +63,7 @@ def assert_floors_are_right(distances):
         assert distance.at_floor, name
 
 
+@pytest.mark.slow
 def test_each_floor_is_what_a_long_run_gives(problem, exact):
     distances = diagnose(problem, replicas_of_a_run(problem, exact), exact, key=KEY)
     assert list(distances) == list(LABELS)

@@ -24,6 +24,7 @@ def test_tuned_fits_vmap_over_alpha_reach_the_ridge_solution_and_flag_an_unstabl
         assert np.all(np.abs(means.mean(axis=0) - expected) < 4 * means.std(axis=0) / 8)
 
 
+@pytest.mark.slow
 def test_a_short_fit_returns_its_last_cloud_on_request_and_is_not_converged(small):
     problem = mf.Problem(small, mf.GCN(), 100.0)
     learner = mf.Langevin(num_particles=8, num_steps=97, step_size=0.01, average=False)

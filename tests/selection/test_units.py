@@ -196,6 +196,7 @@ def test_one_wild_node_does_not_shrink_the_features_of_the_others():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_a_target_scaling_is_the_problem_of_the_standardised_targets():
     graphs = mf.CorePeriphery(num_nodes=4, num_features=1).sample(KEY, 16)
     targets = np.random.default_rng(0).normal(size=16)

@@ -100,6 +100,7 @@ def test_a_solution_of_several_outputs_is_saved_and_sampled(method, tmp_path):
     assert np.all(np.abs(draws - found.predictions).ravel() < 5 * errors)
 
 
+@pytest.mark.slow
 def test_few_nodes_of_many_features_are_solved_in_their_span(monkeypatch, tmp_path):
     features = scipy.sparse.random_array((24, 80), density=0.2, rng=np.random.default_rng(0))
     data = random_nodes(0, features=features.tocsr())
