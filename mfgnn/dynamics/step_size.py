@@ -33,6 +33,8 @@ _MAX_STEP_TIMES_VARIANCE = 0.1
 _MIN_ACCEPTANCE = 0.05
 # Reflection at a wall biases a step about as much as this many times the same stiffness would.
 _WALL_BIAS = 4
+# The share of that which moves the positions without heating them: about (step × force)²/8.
+_UNSEEN_SHARE = 1 / 8
 
 LANCZOS_ITERATIONS = 8
 # The largest change of a parameter in a finite difference, in units of the prior's scale.
@@ -65,15 +67,19 @@ class Check(NamedTuple):
         return namespace(stable).logical_not(stable)
 
     def nominal_bias(self, integrator: Integrator, prior: Prior) -> Scalar:
-        """The relative bias of an integrator that has no temperature to measure it by, else 0.
+        """The relative bias that no temperature measures.
 
         For Euler–Maruyama it is the excess variance on the prior. Integrators of higher order stay
-        far below it at moderate steps, so it counts for them only at large ones.
+        far below it at moderate steps, so it counts for them only at large ones. A temperature
+        shows all but a part of the bias at walls.
         """
-        if integrator.has_temperature or integrator.target_acceptance is not None:
+        is_measured = integrator.has_temperature and prior.walls is None
+        if is_measured or integrator.target_acceptance is not None:
             return 0.0
         ratio = self.step_size / _accurate_step(integrator, prior, self.wall_force)
         bias = _TARGET_BIAS * ratio**integrator.order
+        if integrator.has_temperature:
+            return _UNSEEN_SHARE * bias
         return bias if integrator.order <= 1 else bias * (bias > 2 * MAX_BIAS)
 
 

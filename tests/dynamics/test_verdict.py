@@ -202,6 +202,13 @@ def test_the_step_resolves_the_layer_at_a_wall():
     assert not jax.jit(learner.fit)(problem, KEY).converged
 
 
+def test_the_error_counts_the_bias_of_reflections_that_heat_nothing():
+    problem, width = verdicts.scaled_problem(97)
+    exact = mf.solve_gibbs(problem, progress=False).predictions
+    run = simulate(problem, num_particles=width, integrator=mf.TwoTimescale())
+    assert run.converged and rms(problem.predict(run.averaged) - exact) < 3 * run.error
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::mfgnn.ConvergenceWarning")
 @pytest.mark.parametrize("one_vs_rest", range(1, 7))
