@@ -10,7 +10,8 @@ each to the time average (state.py). At growing intervals it makes a check, whic
 2. measures the stiffness, the largest curvature of the potential, and adapts the step size to it
    (step_size.py),
 3. tests for convergence, and decides whether to stop (convergence.py),
-4. lowers the step size if it *heats* the cloud, that is, raises its temperature above 1.
+4. lowers the step size if it *heats* the cloud, that is, raises its temperature above 1. This
+   waits until the run goes on (`_leave_check`).
 """
 
 import collections
@@ -392,26 +393,22 @@ class Simulation:
             if self._call_back(state.chain.params):
                 self._end_early(chunk.midpoint)
 
-    def _call_back(self, params: Params) -> bool:
-        """Shows the callback the latest record. True if that stops a run that would go on."""
-        if self._callback is None:
-            return False
-        record, cloud = self.state.records[-1], self._recorded_clouds(params)
-        rows = record.risk, record.observed, cloud
-        rows = rows if self.start.num_replicas else take(rows, 0)
-        answer = self._callback(CallbackInfo(record.step, record.time, record.alpha, *rows))
-        # What a logger or a plot returns must not stop a run.
-        is_true = np.asarray(answer).dtype == bool if hasattr(answer, "dtype") else answer is True
-        self.is_called_off = bool(is_true and np.all(answer)) and not self.done
-        return self.is_called_off
+    def _leave_check(self) -> None:
+        """Before more steps: acts on a scheduled check, or undoes one made only to end a run."""
+        state, controller, test = self.state, self.state.controller, self.assessment
+        if not self._is_at_scheduled_check:
+            acceptance = float(controller.checks.pop().acceptance)
+            state.accepted = acceptance * (state.step - controller.checks[-1].step)
+        elif test.step == state.step and controller.given is None and test.excess_heating > 1:
+            controller.reduce_heating(test.excess_heating)
+            self._queue.clear()
 
-    def _end_early(self, midpoint: Params) -> None:
-        """Makes the check of a last step, unless this step has had one."""
-        if self.state.controller.checks[-1].step < self.state.step:
-            self._check(midpoint)
-        else:
-            self._measure_autocorrelation()
-            self._assess()
+    @property
+    def _is_at_scheduled_check(self) -> bool:
+        """Whether this step had a check that scheduled the next, unlike one that ends a run."""
+        state = self.state
+        is_at_check = state.controller.checks[-1].step == state.step
+        return is_at_check and next_check(state.step) == state.next_check
 
     def _fill_queue(self, *, least: int) -> None:
         """Starts the chunks up to the next check, before which the host changes nothing."""
@@ -529,22 +526,6 @@ class Simulation:
             clouds = np.stack([fit_output_weights(problem.target, cloud) for cloud in clouds])
         return find_empty_mode(to_host(self.force.forces.target), problem.embedding, clouds, count)
 
-    @property
-    def _is_at_scheduled_check(self) -> bool:
-        state = self.state
-        is_at_check = state.controller.checks[-1].step == state.step
-        return is_at_check and next_check(state.step) == state.next_check
-
-    def _leave_check(self) -> None:
-        """Before more steps: acts on a scheduled check, or undoes one made only to end a run."""
-        state, controller, test = self.state, self.state.controller, self.assessment
-        if not self._is_at_scheduled_check:
-            acceptance = float(controller.checks.pop().acceptance)
-            state.accepted = acceptance * (state.step - controller.checks[-1].step)
-        elif test.step == state.step and controller.given is None and test.excess_heating > 1:
-            controller.reduce_heating(test.excess_heating)
-            self._queue.clear()
-
     def _record(self, params: Params, risk: np.ndarray, step_size: float) -> None:
         """Adds a row to the history."""
         settings, start, state, observed = self.settings, self.start, self.state, None
@@ -565,6 +546,27 @@ class Simulation:
             observed=observed,
         )
         state.records.append(record)
+
+    def _call_back(self, params: Params) -> bool:
+        """Shows the callback the latest record. True if that stops a run that would go on."""
+        if self._callback is None:
+            return False
+        record, cloud = self.state.records[-1], self._recorded_clouds(params)
+        rows = record.risk, record.observed, cloud
+        rows = rows if self.start.num_replicas else take(rows, 0)
+        answer = self._callback(CallbackInfo(record.step, record.time, record.alpha, *rows))
+        # What a logger or a plot returns must not stop a run.
+        is_true = np.asarray(answer).dtype == bool if hasattr(answer, "dtype") else answer is True
+        self.is_called_off = bool(is_true and np.all(answer)) and not self.done
+        return self.is_called_off
+
+    def _end_early(self, midpoint: Params) -> None:
+        """Makes the check of a last step, unless this step has had one."""
+        if self.state.controller.checks[-1].step < self.state.step:
+            self._check(midpoint)
+        else:
+            self._measure_autocorrelation()
+            self._assess()
 
     def _recorded_clouds(self, params: Params) -> ParticleCloud:
         given = self.start.cloud

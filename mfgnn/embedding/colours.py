@@ -87,6 +87,8 @@ def embed_colours(model: Neuron, data: Dataset) -> Colours | None:
     assert model.depth is not None
     graphs, sizes = dense_graphs(data), data.example_sizes
     members, colours = refine(graphs, model.depth)
+    if len(members) == len(colours):
+        return None
     quotient = batch_of_nodes(model, _quotient(graphs, members, colours), np.arange(len(members)))
     _check(quotient, batch_of_nodes(model, graphs, np.arange(len(colours))), colours)
     if len(members) > _MAX_SHARE * len(colours):

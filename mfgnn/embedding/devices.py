@@ -154,6 +154,10 @@ class _Sharded(Embedding):
         return self.local.peak_size
 
     @property
+    def is_deep(self) -> bool:
+        return self.local.is_deep
+
+    @property
     def head(self) -> Network | None:
         return self.local.head
 

@@ -27,8 +27,8 @@ from mfgnn.model.priors import log_prior
 Initializer = Callable[[Problem, jax.Array, int], Params]
 _State = tuple[Params, optax.OptState]
 
-# One object, because optimisers compare by identity and each new one is a new compilation.
 _MAX_RECORDS = 100
+# One object, because optimisers compare by identity and each new one is a new compilation.
 _PAPER_OPTIMIZER = optax.sgd(0.005, momentum=0.9)
 
 

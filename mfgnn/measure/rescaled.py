@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mfgnn.arrays import Scalar, Tensor, pytree
+from mfgnn.arguments import optional, positive
+from mfgnn.arrays import Scalar, Tensor, is_traced, pytree
 from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import with_types
 from mfgnn.errors import InputError
@@ -36,6 +37,8 @@ class Scales(NamedTuple):
         """Those that give the model these scales, where None keeps its own."""
         if model.fingerprint:
             raise InputError("Exact cannot change the scales of a network with a fingerprint.")
+        for name, scale in ("input_scale", input_scale), ("output_scale", output_scale):
+            optional(positive)(name, None if is_traced(scale) else scale)
         follows = np.arange(dimension) < dimension - (model.bias_scale is not None)
         columns = 1.0 if input_scale is None else input_scale / model.input_scale
         output = 1.0 if output_scale is None else output_scale / model.output_scale

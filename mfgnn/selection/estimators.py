@@ -23,6 +23,7 @@ from mfgnn.graphs.targets import (
 from mfgnn.model.filters import Filter
 from mfgnn.model.fingerprints import Fingerprint
 from mfgnn.model.networks import Network
+from mfgnn.model.neuron import Neuron
 from mfgnn.selection import TOLERANCE
 from mfgnn.selection.select import select_model
 
@@ -52,7 +53,7 @@ class _GibbsEstimator:
         intercept: float | None = None,
         degree_bins: int | None = None,
         bias_scale: float | None = None,
-        network: type[Network] | str = "gcn",
+        network: type[Network] | str | Neuron = "gcn",
         activation: str | Callable[[jax.Array], jax.Array] = "erf",
         fingerprint: Fingerprint | Literal["auto"] | None = "auto",
         class_weight: Mapping[Any, float] | str | None = None,
@@ -76,7 +77,7 @@ class _GibbsEstimator:
             intercept: As in `GCN`.
             degree_bins: As in `GCN`.
             bias_scale: As in `GCN`. It is not searched: None keeps it at the input scale.
-            network: ``"gcn"`` or ``"mpgnn"``.
+            network: ``"gcn"``, ``"mpgnn"`` or a `Neuron`, as in `select_model`.
             activation: As in `GCN`.
             fingerprint: As in `GCN`, or ``"auto"`` to choose it.
             class_weight: For a classifier, as for `select_model`.
@@ -123,14 +124,14 @@ class _GibbsEstimator:
             raise InputError("A classifier needs classes. For real targets use GibbsRegressor.")
         seed = check_random_state(self.random_state).randint(2**31)
         fixed = {name: value for name in _SEARCHED if (value := getattr(self, name)) is not None}
+        if not isinstance(self.network, Neuron):
+            fixed |= {"activation": self.activation, "bias_scale": self.bias_scale}
         if self.fingerprint != "auto":
             fixed["fingerprint"] = self.fingerprint
         self.selection_ = select_model(
             data,
             key=jax.random.key(seed),
             network=self.network,
-            activation=self.activation,
-            bias_scale=self.bias_scale,
             alpha=self.alpha,
             sample_weight=sample_weight,
             class_weight=self.class_weight,

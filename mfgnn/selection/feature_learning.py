@@ -37,7 +37,7 @@ _ALPHAS, _MAX_GAP = (1.0, 10.0, 100.0), 0.2
 # α rises by this factor over this share of the steps, so that the neurons turn before they fit.
 _ANNEALING, _ANNEALED_SHARE = 100, 0.25
 # The multiplications of one neuron on all examples at which a run takes about half a minute. No
-# run is longer, and no further α is tried after half of that.
+# built-in network's is longer, and no further α is tried after half of that.
 _MAX_WORK = 2**22
 # The linear response flatters a cloud that has not mixed, by up to a third of its risk. So one
 # that seems to win by this share is cross-validated.

@@ -47,7 +47,8 @@ class FittedModel(GibbsSolution):
     @property
     def regime(self) -> str:
         """``"lazy"`` if the neurons stay near the prior, and else ``"feature learning"``."""
-        return "lazy" if self.method == "lazy" or self.kl <= _MAX_LAZY_KL else "feature learning"
+        is_lazy = self.method in ("lazy", "random features") or self.kl <= _MAX_LAZY_KL
+        return "lazy" if is_lazy else "feature learning"
 
     def predict_interval(self, data: Dataset, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """Predicts an interval for each real target.

@@ -42,7 +42,7 @@ class Selection:
 
     @property
     def measure(self) -> Measure:
-        """That of the fitted model: a `GibbsMeasure`, or the `TimeAverage` of a trained cloud."""
+        """That of the fitted model: a `GibbsMeasure`, or a `ParticleCloud`."""
         return self.solution.measure
 
     @property

@@ -115,6 +115,9 @@ def _expand_estimates(returned: Mapping[str, object]) -> Iterator[tuple[str, obj
     for name, value in returned.items():
         if isinstance(value, Estimate):
             yield from ((name, value.value), (f"{name}_stderr", value.stderr))
+            if value.history:
+                columns = ("step", "value", "stderr", "risk")
+                yield from ((f"{name}_history_{x}", getattr(value.history, x)) for x in columns)
         elif value is not None:
             yield name, value
 

@@ -18,7 +18,7 @@ DATA = mf.CorePeriphery(num_nodes=6, num_features=1).sample(KEY, 24)
 
 def test_it_is_the_hosts_under_jit_and_vmap_and_knows_where_it_is_poor():
     problem = mf.Problem(DATA, mf.GCN(output_scale=3.0), 10.0, counts=np.arange(24) % 3)
-    cloud, alphas = problem.cloud(problem.initial_params(KEY, 256)), np.float32([10, 1e6])
+    cloud, alphas = problem.cloud(problem.initial_params(KEY, 256)), np.float32([10, 1e6, np.nan])
 
     def at(alpha):
         return mf.gap.linear_response(problem.replace(alpha=alpha), cloud)
@@ -28,7 +28,7 @@ def test_it_is_the_hosts_under_jit_and_vmap_and_knows_where_it_is_poor():
         np.testing.assert_allclose(getattr(found, name)[0], getattr(expected, name), 2e-3, 1e-6)
     with pytest.warns(UserWarning, match="poor approximation"):
         assert (expected.reliable, at(1e6).reliable) == (True, False)
-    assert found.reliable.tolist() == [True, False]
+    assert found.reliable.tolist() == [True, False, False]
 
 
 def test_a_run_observes_it():

@@ -74,6 +74,7 @@ _SKELETON_TOLERANCE = 1e-4
 # Beyond any of these limits, exact leave-one-out can differ by more than about 10%.
 _MIN_GRAPHS, _MAX_LEVERAGE, _MAX_DIVERGENCE, _MAX_TRUNCATION_ERROR = 10, 0.3, 1.0, 0.1
 _REASONS = (
+    "some of its terms are not finite",
     "its relative error is of order 1/n, and n is {:.0f}",
     "it is dominated by examples of high leverage ({:.2f} on average)",
     "leaving out one example moves the measure far (a KL of {:.1f} on average)",
@@ -148,7 +149,7 @@ def linear_response(
         measure: Its Gibbs measure: exact, or a cloud or time average at stationarity. If its
             ``status`` is a failure, the result counts it in ``unconverged``.
         rank: That of the approximation of the covariance. By default it is the lowest that
-            suffices, or 256 in compiled code.
+            suffices, or 256 in compiled code. Outside that, the lazy limit uses its own kernel.
 
     Returns:
         The gap, with each graph's term, share, shift and leverage, and the leave-one-out
@@ -179,11 +180,13 @@ def linear_response(
     if not is_traced(problem.counts):
         integer_counts(problem)
     check_single_measure(problem, measure)
-    if rank is None and not (is_traced(problem, measure) or is_tracing()):
+    is_compiled = is_traced(problem, measure) or is_tracing()
+    if not is_compiled and (rank is None or isinstance(measure, LazyMeasure)):
         response = response_at(problem, measure)
     else:
         rank = optional(count)("rank", rank) or RANKS[1]
         predictions, found = _compiled_response(problem, measure, rank, _FIT_PARTICLES)
+        predictions = predictions if is_compiled else require_finite(predictions)
         response = _summary(problem, predictions, found, whole=False)
         response = dataclasses.replace(response, unconverged=_count_failure(measure))
     if response.warning:
@@ -402,9 +405,10 @@ def _doubts(response: LeaveOneOut, counts: Tensor) -> tuple[list[Tensor], list[T
     divergence = (shares * response.divergences).sum()
     error = response.truncation_error
     applies = [
+        ~namespace(sizes).isfinite(sizes).all(),
         size < _MIN_GRAPHS,
         leverage > _MAX_LEVERAGE,
         divergence > _MAX_DIVERGENCE,
         error > _MAX_TRUNCATION_ERROR,
     ]
-    return applies, [size, leverage, divergence, error]
+    return applies, [size, size, leverage, divergence, error]

@@ -296,7 +296,10 @@ class Sampler:
             del self._clouds[1:]
 
     def with_missed_modes(self, sample: Sample, precision: float) -> Sample | None:
-        """The solution with draws from any modes that it misses, or None if they are too heavy."""
+        """The solution with draws from the modes that it misses, or ``sample`` itself if none.
+
+        It is None if they are too heavy, or if Newton's method fails.
+        """
         reweighter, state = self.reweighter, sample.state
         on_rule = sample.cloud.rule, state.natural_params, state.masses
         law = WeightedParticles(
@@ -332,7 +335,10 @@ class Sampler:
         return self.reweighter.solve(start, before.alpha, precision, near=near)
 
     def _raise_alpha(self, goal: float) -> None:
-        """Solves at the largest α up to the goal that the present particles serve."""
+        """Solves at the largest α up to the goal that the present particles serve.
+
+        An α that they do not serve is bisected in the logarithm.
+        """
         size, current, was_refused = self.num_particles, self.alpha, False
         needed = _MIN_EFFECTIVE_SHARE * min(size, 1.5 * self.sample.effective_sample_size)
         alpha = min(goal, current * math.exp(min(self._log_rise, 50))) if current else goal

@@ -12,7 +12,8 @@ For each α, `ParticleSolver.solve` takes these steps:
 3. Search for modes that the pool misses (missed_modes.py). If they matter, go back to 2 with them.
 4. Compare with an independent run that made a quarter of the moves. With too few moves the
    particles lag behind α, and two runs with equally few agree on a wrong answer.
-5. If the two differ, start a run with four times the moves, up to ``max_moves``.
+5. If the two differ, or more moves may mend another failure, start a run with four times the moves,
+   up to ``max_moves``; and with twice the width if this one is noisy.
 
 Near the prior, weighted draws from the prior suffice. They have no lag, so 4 and 5 are left out.
 """
@@ -217,6 +218,7 @@ class ParticleSolver:
             pool = self._pool(sampler, report)
             start = sampler.with_missed_modes(pool.sample, self._precision)
             if start is None:
+                sampler.release_pool()
                 return pool._replace(failure=self._divergence(pool.sample) or _MISSED_MODE)
             if start is pool.sample:
                 break
