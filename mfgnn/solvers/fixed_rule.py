@@ -152,7 +152,7 @@ def _solve(
     if rule.points.dtype != jnp.float64:
         # On a stiff problem rounding stops the line search first. The error covers the step left.
         solved |= abs(dual.alpha * dual.duality_gap(state)) <= precision
-    error, factors = abs(factor) * dual.errors(state).predictions, embedding.require_factors()
+    error, factors = jnp.abs(factor) * dual.errors(state).predictions, embedding.require_factors()
 
     missed: Tensor
     if fixed.checks_narrow_modes:
