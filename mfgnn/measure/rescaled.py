@@ -38,7 +38,8 @@ class Scales(NamedTuple):
         if model.fingerprint:
             raise InputError("Exact cannot change the scales of a network with a fingerprint.")
         for name, scale in ("input_scale", input_scale), ("output_scale", output_scale):
-            optional(positive)(name, None if is_traced(scale) else scale)
+            if not is_traced(scale):
+                optional(positive)(name, scale)
         follows = np.arange(dimension) < dimension - (model.bias_scale is not None)
         columns = 1.0 if input_scale is None else input_scale / model.input_scale
         output = 1.0 if output_scale is None else output_scale / model.output_scale

@@ -6,6 +6,7 @@ challenge it.
 """
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -16,7 +17,7 @@ from mfgnn.embedding.base import by_example, expand_outputs
 from mfgnn.errors import InputError
 from mfgnn.measure.cloud import with_output_prior, with_status
 from mfgnn.measure.output_weight import OutputWeights
-from mfgnn.measure.problem import Problem, in_target_units, resample
+from mfgnn.measure.problem import Problem, in_target_units
 from mfgnn.measure.weighted_points import STANDARD_ERRORS
 from mfgnn.model.networks import join
 from mfgnn.model.neuron import Neuron
@@ -25,7 +26,7 @@ from mfgnn.progress import Progress
 from mfgnn.selection.candidates import Candidate, rounded
 from mfgnn.selection.feature_learning import OUTPUT_SCALE, CloudSearch
 from mfgnn.selection.fitted import Finalist
-from mfgnn.selection.stiffness import PathPoint, lazy_scale, path_kernel, search_alpha
+from mfgnn.selection.stiffness import PathPoint, at_scales, lazy_scale, path_kernel, search_alpha
 from mfgnn.solvers.lazy import LazyProblem, prior_neurons
 from mfgnn.solvers.solution import GibbsSolution
 from mfgnn.status import Status
@@ -41,10 +42,7 @@ def search_neuron(
     if reason := why_unsupported(base):
         raise InputError(f"For a Neuron, select_model needs {reason}.")
 
-    def at(alpha: float, gamma: float) -> Problem:
-        model = dataclasses.replace(base.model, output_scale=gamma)
-        return resample(base, model=model, alpha=alpha)
-
+    at = functools.partial(at_scales, base, base.model)
     rows, valid_rows = path_kernel(base, search.valid)
     if not np.isfinite(rows).all() or not (variance := rows.var(axis=0).sum()):
         raise InputError(

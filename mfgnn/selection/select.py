@@ -23,7 +23,6 @@ from mfgnn.measure.problem import (
     coded_labels,
     labelled_part,
     matched_data,
-    resample,
 )
 from mfgnn.model.losses import Loss, Squared
 from mfgnn.model.networks import GCN, NETWORKS, Network
@@ -41,7 +40,7 @@ from mfgnn.selection.least_squares import LeastSquares
 from mfgnn.selection.neurons import search_neuron
 from mfgnn.selection.result import VALIDATED, Selection
 from mfgnn.selection.screening import Screening
-from mfgnn.selection.stiffness import PathPoint, lazy_scale, search_alpha
+from mfgnn.selection.stiffness import PathPoint, at_scales, lazy_scale, search_alpha
 from mfgnn.selection.weights import example_weights
 from mfgnn.solvers.lazy import solve_lazily
 from mfgnn.solvers.options import SolverOptions, check_convex
@@ -289,13 +288,9 @@ def _with_stiffness(
     bar: Progress,
 ) -> tuple[Problem, PathPoint, list[Candidate]]:
     """The problem with whichever of α and γ was not given, its lazy limit, and the others tried."""
-
-    def at(alpha: float, gamma: float) -> Problem:
-        model = dataclasses.replace(best.model, output_scale=gamma)
-        return resample(base, model=model, alpha=alpha)
-
     gamma = scale or lazy_scale(best.stiffness)
-    start = at(alpha if alpha and scale else rounded(best.stiffness / gamma**2), gamma)
+    first = alpha if alpha and scale else rounded(best.stiffness / gamma**2)
+    start = at_scales(base, best.model, first, gamma)
     point, path = search_alpha(start, valid, bar, is_fixed=bool(alpha and scale))
     if scale or not alpha:
         return start.replace(alpha=point.candidate.alpha), point, path

@@ -1,5 +1,6 @@
 """Chooses α for one network in the lazy limit, with the problem's own loss and all its examples."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from mfgnn.arrays import Tensor
 from mfgnn.embedding.base import by_example
 from mfgnn.generalization.gap.linear_response import LinearResponse, kernel_response, kernel_sketch
 from mfgnn.graphs.base import Dataset
-from mfgnn.measure.problem import Problem, coded_labels
+from mfgnn.measure.problem import Problem, coded_labels, resample
+from mfgnn.model.neuron import Model
 from mfgnn.model.tasks import evaluate_loss
 from mfgnn.progress import Progress
 from mfgnn.selection.candidates import Candidate, rounded
@@ -36,6 +38,11 @@ class PathPoint(NamedTuple):
 def lazy_scale(stiffness: float) -> float:
     """The γ, a power of ten, at which a search from this α·γ² stays in the lazy limit."""
     return 10.0 ** math.ceil(math.log10(stiffness / _LAZY_ALPHA) / 2)
+
+
+def at_scales(base: Problem, model: Model, alpha: float, gamma: float) -> Problem:
+    """The problem with this model at the output scale γ, and with this α."""
+    return resample(base, model=dataclasses.replace(model, output_scale=gamma), alpha=alpha)
 
 
 def path_kernel(problem: Problem, valid: Dataset | None) -> tuple[np.ndarray, np.ndarray | None]:
