@@ -1,4 +1,4 @@
-"""Checks, averages and loss differences over one training sample, which the estimators share."""
+"""Checks and loss differences over one training sample, which the estimators share."""
 
 import math
 
@@ -14,7 +14,6 @@ from mfgnn.measure.gibbs import GibbsMeasure
 from mfgnn.measure.problem import Problem, check_problem
 from mfgnn.model.losses import Loss
 from mfgnn.model.tasks import evaluate_loss
-from mfgnn.status import is_failure
 
 # Below this shift of a prediction, Simpson's rule is more accurate than a float32 subtraction.
 _SMALL_SHIFT = 0.01
@@ -49,12 +48,6 @@ def require_finite(values: ArrayLike) -> np.ndarray:
     if not np.isfinite(values := np.asarray(values)).all():
         raise InputError("The measure's parameters or predictions are not finite: it diverged.")
     return values
-
-
-def sample_mean(terms: ArrayLike, counts: np.ndarray, measure: Measure) -> Estimate:
-    """The mean over the sample of one term for each graph. It records whether the fit failed."""
-    unconverged = int(is_failure(measure.status))
-    return Estimate.from_terms(np.repeat(np.asarray(terms), counts), unconverged=unconverged)
 
 
 def risk_difference(tested: Estimate, trained: Estimate) -> Estimate:

@@ -50,7 +50,7 @@ class WorstCase:
         """Whether the bounds allow another class than the label; None for real targets."""
         if not self.has_classes:
             return None
-        if _has_margins(self.loss):
+        if type(self.loss) in (Logistic, Softmax):
             return ~(lower.min(axis=1) > 0)
         return ~(np.where(self.labels > 0, lower[:, 0], lower[:, 1]) > 0)
 
@@ -80,10 +80,6 @@ def worst_case_for(problem: Problem) -> WorstCase | None:
     else:
         return None
     return WorstCase(loss, labels, problem.schema.classes is not None, directions)
-
-
-def _has_margins(loss: Loss) -> bool:
-    return type(loss) in (Logistic, Softmax)
 
 
 def _ends(lower: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -18,7 +18,7 @@ from mfgnn.generalization.gap.linear_response import (
     response_of,
     why_inaccurate,
 )
-from mfgnn.generalization.gap.refits import Batch, Options, Refit, along_training
+from mfgnn.generalization.gap.refits import Batch, FitLog, Options, Refit, along_training
 from mfgnn.generalization.gap.replace_one import ReplaceOne, mean_of_pairs, pairs_of
 from mfgnn.generalization.gap.replicates import Replicates
 from mfgnn.graphs.generators import Source
@@ -65,10 +65,10 @@ def expected_holdout(
     """
     num_test = optional(count)("num_test", num_test)
     replicates = Replicates(problem, learner, source, n, num_replicates, key, **options)
-    results, unconverged = replicates.fit(
+    results, log = replicates.fit(
         "held-out", lambda batch, fit: _gaps(batch, replicates.test_sets(batch, num_test), fit)
     )
-    return _mean_gap(replicates, results, unconverged)
+    return _mean_gap(results, log)
 
 
 def _gaps(train: Batch, test: Batch, fit: Refit) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -81,9 +81,9 @@ def _risks_along(problem: Problem, fit: Refit) -> jax.Array:
     return along_training(functools.partial(risk_of, problem), fit)
 
 
-def _mean_gap(replicates: Replicates, results: Sequence[tuple], unconverged: int) -> Estimate:
+def _mean_gap(results: Sequence[tuple], log: FitLog) -> Estimate:
     gaps, risks = zip(*results, strict=True)
-    return replicates.refits.estimate(gaps, risks, unconverged)
+    return log.estimate(gaps, risks)
 
 
 def expected_linear_response(
@@ -147,13 +147,13 @@ class _Responses:
             yield np.average(response.terms, weights=counts), why_inaccurate(response, counts)
 
 
-def _mean_response(results: Sequence[tuple[float, str | None]], unconverged: int) -> Estimate:
+def _mean_response(results: Sequence[tuple[float, str | None]], log: FitLog) -> Estimate:
     if reasons := [reason for _, reason in results if reason]:
         warn(
             f"The linear response is a poor approximation on {len(reasons)} of {len(results)} "
             f"samples; on the first, {reasons[0]}. {ADVICE}"
         )
-    return Estimate.from_terms([gap for gap, _ in results], unconverged=unconverged)
+    return Estimate.from_terms([gap for gap, _ in results], unconverged=log.unconverged)
 
 
 class Comparison(NamedTuple):
@@ -205,10 +205,10 @@ def compare(
         gaps = _gaps(batch, replicates.test_sets(batch, None), fit)
         return zip(gaps, pairs_of(batch, fit), responses_of(batch, fit), strict=True)
 
-    results, unconverged = replicates.fit("fresh samples", all_three)
+    results, log = replicates.fit("fresh samples", all_three)
     gaps, pairs, responses = zip(*results, strict=True)
     return Comparison(
-        _mean_gap(replicates, gaps, unconverged),
-        mean_of_pairs(replicates, pairs, unconverged),
-        _mean_response(responses, unconverged),
+        _mean_gap(gaps, log),
+        mean_of_pairs(replicates, pairs, log),
+        _mean_response(responses, log),
     )

@@ -26,7 +26,6 @@ from mfgnn.generalization.training_sample import (
     integer_counts,
     require_finite,
     risk_difference,
-    sample_mean,
 )
 from mfgnn.graphs.base import Dataset
 from mfgnn.learners.base import Learner
@@ -34,6 +33,7 @@ from mfgnn.measure.base import Measure
 from mfgnn.measure.problem import Problem, coded_labels, labelled_part, outputs_of
 from mfgnn.model.tasks import evaluate_loss
 from mfgnn.randomness import numpy_generator
+from mfgnn.status import is_failure
 
 
 def holdout(problem: Problem, measure: Measure, test: Dataset) -> Estimate:
@@ -76,7 +76,9 @@ def holdout(problem: Problem, measure: Measure, test: Dataset) -> Estimate:
     labels = coded_labels(problem, test)
     tested = Estimate.from_terms(evaluate_loss(problem.loss, predictions, labels))
     losses = evaluate_loss(problem.loss, outputs_of(problem, measure), problem.labels)
-    return risk_difference(tested, sample_mean(losses, counts, measure))
+    unconverged = int(is_failure(measure.status))
+    trained = Estimate.from_terms(np.repeat(np.asarray(losses), counts), unconverged=unconverged)
+    return risk_difference(tested, trained)
 
 
 def k_fold(
@@ -135,10 +137,10 @@ def k_fold(
             total_losses = total_losses + losses.astype(float)
             yield losses[:, folds[index]].mean(axis=1, dtype=float)
 
-    left_out, unconverged = refits.run("k-fold", learner, num_folds, make_batch, fold_risks)
+    left_out, log = refits.run("k-fold", learner, num_folds, make_batch, fold_risks)
     totals = np.array([total_losses[:, fold].mean(axis=1) for fold in folds])
     left_in = (totals - left_out) / (num_folds - 1)
-    return refits.estimate(left_out - left_in, left_in, unconverged)
+    return log.estimate(left_out - left_in, left_in)
 
 
 def _losses_along(problem: Problem, fit: Refit) -> jax.Array:

@@ -69,15 +69,13 @@ class Refit(NamedTuple):
     trajectory: Trajectory | None = None
 
 
-def _refit(learner: Learner, problem: Problem, key: jax.Array, *, history: bool) -> Refit:
-    if not history:
-        return Refit(*learner.fit(problem, key))
+def _refit(learner: Learner, problem: Problem, key: jax.Array) -> Refit:
+    return Refit(*learner.fit(problem, key))
+
+
+def _refit_with_history(learner: Learner, problem: Problem, key: jax.Array) -> Refit:
     fit, trajectory = learner.fit_with_history(problem, key)
     return Refit(*fit, trajectory)
-
-
-# One object for each, so that their compilations are found again.
-_REFITS = {history: functools.partial(_refit, history=history) for history in (False, True)}
 
 
 def along_training(function: Callable[..., Result], *fits: Refit) -> Result:
@@ -117,15 +115,16 @@ class Batch(NamedTuple):
 
     def fit(self) -> Refit:
         """The fits, along a leading axis. A learner that runs on the host gets batches of one."""
+        refit, problem, samples, keys = self.fit_arguments()
         if not runs_on_host(untuned(self.learner)):
-            return map_samples(*self.fit_arguments(), mesh=self.mesh)
-        problem = take(self.samples, 0).apply_to(self.problem)
-        fit = _refit(self.learner, problem, self.keys[0], history=self.history)
+            return map_samples(refit, problem, samples, keys, mesh=self.mesh)
+        fit = refit(take(samples, 0).apply_to(problem), keys[0])
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], fit)
 
     def fit_arguments(self) -> tuple[Partial, Problem, Sample, jax.Array]:
         """The arguments with which `map_samples` fits the batch."""
-        return Partial(_REFITS[self.history], self.learner), self.problem, self.samples, self.keys
+        refit = _refit_with_history if self.history else _refit
+        return Partial(refit, self.learner), self.problem, self.samples, self.keys
 
     def map(self, function: Callable[..., Result], *rows: PyTree, **static: int) -> list[Result]:
         """``function(problem, *row, **static)`` on each sample, compiled for all at once."""
@@ -171,6 +170,24 @@ class Options(TypedDict, total=False):
     history: bool
 
 
+class FitLog(NamedTuple):
+    """How many fits failed, and the steps of their trajectories if they recorded any."""
+
+    unconverged: int
+    steps: np.ndarray | None
+
+    def estimate(self, terms: ArrayLike, risks: ArrayLike) -> Estimate:
+        """From the terms and training risks of these fits, as fits × `along_training`."""
+        terms, risks = np.asarray(terms, float), np.asarray(risks, float)
+        final = Estimate.from_terms(terms[:, -1], unconverged=self.unconverged)
+        if self.steps is None:
+            return final
+        terms, risk = terms[:, :-1], risks[:, :-1].mean(axis=0)
+        stderr = terms.std(axis=0, ddof=1) / math.sqrt(len(terms))
+        history = GapHistory(self.steps, terms.mean(axis=0), stderr, terms, risk)
+        return dataclasses.replace(final, history=history)
+
+
 class Refits:
     """How the fits are run. `k_fold` describes the arguments."""
 
@@ -184,7 +201,7 @@ class Refits:
     ) -> None:
         self._batch_size = optional(count)("batch_size", batch_size)
         self._mesh, self._progress = flatten_mesh(mesh), progress
-        self._history, self._steps = history, np.zeros(0, int)
+        self._history = history
 
     @single_threaded_blas()
     def run(
@@ -194,8 +211,8 @@ class Refits:
         num_fits: int,
         make_batch: Callable[[Sequence[int]], Batch],
         statistic: Callable[[Batch, Refit], Iterable[Result]],
-    ) -> tuple[list[Result], int]:
-        """Fits all samples. Returns the statistic of each fit, and how many fits failed."""
+    ) -> tuple[list[Result], FitLog]:
+        """Fits all samples. Returns the statistic of each fit, and the log of them all."""
         on_host, mesh = runs_on_host(untuned(learner)), self._mesh
         if on_host or (learner.float64 and backend() == "tpu"):
             mesh = None
@@ -205,6 +222,7 @@ class Refits:
             return make_batch(indices)._replace(mesh=mesh, history=self._history)
 
         results: list[Result] = []
+        steps: np.ndarray | None = None
         unconverged = 0
         with Progress(label, num_fits, enabled=self._progress) as bar, _setting_for(learner):
             first = functools.partial(batch_at, 0)
@@ -212,22 +230,11 @@ class Refits:
             for start in range(0, num_fits, size):
                 batch = batch_at(start, size)
                 if (fit := batch.fit()).trajectory:
-                    self._steps = np.asarray(fit.trajectory.step)[0]
+                    steps = np.asarray(fit.trajectory.step)[0]
                 results.extend(statistic(batch, fit))
                 unconverged += int(sum(batch.failed(fit)))
                 bar.update(len(results))
-        return results, unconverged
-
-    def estimate(self, terms: ArrayLike, risks: ArrayLike, unconverged: int) -> Estimate:
-        """From the terms and training risks of the last `run`, as fits × `along_training`."""
-        terms, risks = np.asarray(terms, float), np.asarray(risks, float)
-        final = Estimate.from_terms(terms[:, -1], unconverged=unconverged)
-        if not self._history:
-            return final
-        terms, risk = terms[:, :-1], risks[:, :-1].mean(axis=0)
-        stderr = terms.std(axis=0, ddof=1) / math.sqrt(len(terms))
-        history = GapHistory(self._steps, terms.mean(axis=0), stderr, terms, risk)
-        return dataclasses.replace(final, history=history)
+        return results, FitLog(unconverged, steps)
 
 
 def fit_once(learner: Learner, problem: Problem, key: jax.Array) -> Refit:

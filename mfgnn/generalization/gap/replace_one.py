@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from mfgnn.arrays import Tensor, take
 from mfgnn.embedding.base import expand_outputs
 from mfgnn.estimate import Estimate
-from mfgnn.generalization.gap.refits import Batch, Options, Refit, along_training, untuned
+from mfgnn.generalization.gap.refits import Batch, FitLog, Options, Refit, along_training, untuned
 from mfgnn.generalization.gap.replicates import Replicates
 from mfgnn.generalization.training_sample import loss_change
 from mfgnn.graphs.generators import Source
@@ -161,12 +161,12 @@ def compare_fits(
     )
 
 
-def mean_of_pairs(replicates: Replicates, pairs: Sequence[Pair], unconverged: int) -> ReplaceOne:
-    """The estimate from all pairs, of whose first fits ``unconverged`` failed."""
+def mean_of_pairs(replicates: Replicates, pairs: Sequence[Pair], log: FitLog) -> ReplaceOne:
+    """The estimate from all pairs, given the log of their first fits."""
     stacked = jax.tree.map(lambda *leaves: np.array(leaves, np.float64), *pairs)
-    unconverged += int(stacked.second_failed.sum())
+    log = log._replace(unconverged=log.unconverged + int(stacked.second_failed.sum()))
     return ReplaceOne(
-        **vars(replicates.refits.estimate(stacked.term, stacked.risk, unconverged)),
+        **vars(log.estimate(stacked.term, stacked.risk)),
         kl=stacked.kl,
         symmetrised_kl=stacked.symmetrised_kl,
         n=replicates.n,

@@ -19,6 +19,7 @@ from mfgnn.embedding.skeleton import compress, is_worth_compressing
 from mfgnn.errors import InputError
 from mfgnn.generalization.gap.refits import (
     Batch,
+    FitLog,
     Options,
     Refit,
     Refits,
@@ -70,7 +71,7 @@ class Replicates:
         **options: Unpack[Options],
     ) -> None:
         check_problem(problem)
-        self.refits = Refits(**options)
+        self._refits = Refits(**options)
         if not callable(getattr(source, "sample", None)):
             raise InputError(f"source must be a data set or a generator, not {source!r}.")
         if isinstance(source, Dataset):
@@ -101,9 +102,9 @@ class Replicates:
 
     def fit(
         self, label: str, statistic: Callable[[Batch, Refit], Iterable[Result]]
-    ) -> tuple[list[Result], int]:
-        """The statistic of the fit to each replicate, and how many of those fits failed."""
-        return self.refits.run(label, self.learner, self._num_replicates, self.batch, statistic)
+    ) -> tuple[list[Result], FitLog]:
+        """The statistic of the fit to each replicate, and the log of those fits."""
+        return self._refits.run(label, self.learner, self._num_replicates, self.batch, statistic)
 
     def batch(self, indices: Sequence[int]) -> Batch:
         """The training sets of these replicates."""
