@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Hashable
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ from mfgnn.learners.base import Fit, FitKind, Learner, Trajectory
 from mfgnn.measure.cloud import ParticleCloud, TimeAverage, with_output_prior, with_status
 from mfgnn.measure.problem import Problem, host_data, with_embedding
 from mfgnn.model.networks import Network
-from mfgnn.model.neuron import Initialiser
+from mfgnn.model.neuron import Initialiser, Params
 from mfgnn.status import ConvergenceWarning, Status
 
 # A fit is cut into at most this many chunks, and the end of each is sampled.
@@ -38,6 +38,14 @@ _PILOT_STEPS = 160
 # Other samples than the pilot's are stiffer and move the cloud elsewhere.
 _STEP_MARGIN, _SKELETON_MARGIN = 0.9, 0.5
 _LEAVES = ("step_size", "_skeleton")
+
+
+class _Path(NamedTuple):
+    """The particles of a run: at its start, and at the steps that end its chunks."""
+
+    start: Params
+    ends: np.ndarray
+    at_ends: Params
 
 
 @jax.tree_util.register_pytree_node_class
@@ -164,17 +172,21 @@ class Langevin(Learner):
         Returns:
             A `Fit`, which has converged if the run passes the test of `simulate` at its end.
         """
-        return self.fit_with_history(problem, key)[0]
+        return self._fit(problem, key)[0]
 
     def fit_with_history(self, problem: Problem, key: jax.Array) -> tuple[Fit, Trajectory]:
+        fit, path = self._fit(problem, key)
+        first = take(path.start, None)
+        recorded = jax.tree.map(lambda *each: jnp.concatenate(each), first, path.at_ends)
+        return fit, Trajectory(np.append(0, path.ends), problem.cloud(recorded))
+
+    def _fit(self, problem: Problem, key: jax.Array) -> tuple[Fit, _Path]:
         if self.num_steps is None or self.step_size is None:
             raise InputError("Call tune first, or give Langevin both num_steps and step_size.")
         target, examples = problem.target, recorded_examples(len(problem.labels))
         integrator = self.integrator or BAOAB()
         integrator.check(problem)
-        state, trajectory = self._run(
-            problem, integrator, key, examples, self.num_steps, self.step_size
-        )
+        state, path = self._run(problem, integrator, key, examples, self.num_steps, self.step_size)
         test, average = ConvergenceTest(problem, state, examples), state.average
         if len(average.clouds) > 1:
             mode = find_empty_mode(target, target.embedding, *average.spaced_clouds())
@@ -185,7 +197,7 @@ class Langevin(Learner):
         with_output_prior(measure, problem.prior if integrator.solves_output_weights else None)
         if not is_traced(code):
             with_status(measure, Status(int(code)))
-        return Fit(measure, code == Status.CONVERGED), trajectory
+        return Fit(measure, code == Status.CONVERGED), path
 
     def _run(
         self,
@@ -195,7 +207,7 @@ class Langevin(Learner):
         examples: np.ndarray,
         num_steps: int,
         step_size: float,
-    ) -> tuple[RunState, Trajectory]:
+    ) -> tuple[RunState, _Path]:
         """The steps of `simulate` for one replica, as a pure function with one check at its end."""
         start_key, noise_key, check_key = map(randomness.data_of, randomness.split(key, 3))
         forces, alpha = Forces(problem.target), problem.target.alpha
@@ -213,10 +225,9 @@ class Langevin(Learner):
         initialiser = Initialiser.of(problem.model, problem.prior, problem.schema)
         start_keys = randomness.fold_in(start_key, np.arange(2))
         chain = steps.init_state(initialiser, integrator, start_keys, None, self.num_particles)
-        first = take(chain.params, None)
+        start = chain.params
         chain, chunks = jax.lax.scan(advance, integrator.prepare(chain, forces.target), ends)
-        recorded = jax.tree.map(lambda *each: jnp.concatenate(each), first, chunks.state.params)
-        trajectory = Trajectory(np.append(0, ends), problem.cloud(recorded))
+        path = _Path(start, ends, chunks.state.params)
 
         late = slice(default_burn_in(len(ends)), None)
         kept, ends = take(chunks, (None, late)), ends[late]
@@ -234,7 +245,7 @@ class Langevin(Learner):
         controller = StepSizeController(integrator, problem.prior, step_size, checks=[check])
         is_finite = jnp.isfinite(kept.risk).all()
         state = RunState(take(chain, None), controller, average, num_steps, is_finite=is_finite)
-        return state, trajectory
+        return state, path
 
     def _compression(self) -> tuple[float, int] | None:
         if not (self.skeleton_tolerance and self.num_steps):
