@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from mfgnn.arguments import count
+from mfgnn.arguments import count, optional
 from mfgnn.arrays import take
 from mfgnn.compilation import NestableProgram
 from mfgnn.embedding.embed import embed
@@ -85,7 +85,7 @@ class SGD(Learner):
         vars(self).update(
             num_particles=count("num_particles", self.num_particles),
             num_epochs=count("num_epochs", self.num_epochs, least=0),
-            batch_size=None if self.batch_size is None else count("batch_size", self.batch_size),
+            batch_size=optional(count)("batch_size", self.batch_size),
         )
         if isinstance(self.init, ParticleCloud):
             if (self.init.num_replicas, self.init.num_particles) != (None, self.num_particles):
