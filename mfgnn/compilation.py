@@ -13,7 +13,7 @@ import jax
 import jaxlib
 from jax.experimental.compilation_cache import compilation_cache
 
-from mfgnn.arrays import backend, is_traced, is_tracing
+from mfgnn.arrays import backend, is_traced, is_tracing, next_power_of_two
 from mfgnn.storage.folders import cache_folder
 
 _MAX_CACHE_BYTES = 2**28
@@ -55,10 +55,8 @@ class Program:
         on_cpu: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512, **_CORRECT_SUMS}
         on_cpu["xla_backend_optimization_level"] = level
         self._plain, self._by_backend = jit(), {"cpu": jit(compiler_options=on_cpu)}
-        self._fills_cores, self._unthreaded = (
-            fills_cores,
-            jit(compiler_options=on_cpu | _UNTHREADED),
-        )
+        self._fills_cores = fills_cores
+        self._unthreaded = jit(compiler_options=on_cpu | _UNTHREADED)
         if not (autotune or "xla_gpu_autotune_level" in os.environ.get("XLA_FLAGS", "")):
             self._by_backend["gpu"] = jit(compiler_options=_UNTUNED)
 
@@ -94,7 +92,7 @@ def temporary_bytes(function: Callable[..., Any], *shapes: Any) -> int:
 
 def padded_size(size: int) -> int:
     """The next of 16, 32, … 128, and from there of eight sizes in each doubling."""
-    unit = max(1 << max(size - 1, 0).bit_length() >> 4, 16)
+    unit = max(next_power_of_two(size) // 16, 16)
     return size + -size % unit
 
 

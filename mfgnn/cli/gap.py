@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import mfgnn as mf
 from mfgnn import bounds, gap
-from mfgnn.arguments import choose, count
+from mfgnn.arguments import choose, count, optional
 from mfgnn.cli import results
 from mfgnn.cli.commands import GAP_TRAIN_FRACTION, Gap
 from mfgnn.generalization.gap.held_out import checked_folds
@@ -46,7 +46,7 @@ _Z_95 = 1.96
 def execute(flags: Gap) -> None:
     with results.reserve(flags.out, ["gap.csv", "gap.png", "gap.pdf"], overwrite=flags.overwrite):
         mesh = mf.use_cpu_cores(flags.devices)
-        steps = None if flags.steps is None else count("--steps", flags.steps)
+        steps = optional(count)("--steps", flags.steps)
         langevin = mf.Langevin(num_particles=count("--particles", flags.particles), num_steps=steps)
         learners = {"exact": mf.Exact(), "particles": mf.Particles(), "langevin": langevin}
         name = choose("learner", flags.learner, ("auto", *learners))

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 import mfgnn as mf
-from mfgnn.arguments import count, positive
+from mfgnn.arguments import count, optional, positive
 from mfgnn.cli import results
 from mfgnn.cli.commands import Gibbs, integrator_named
 from mfgnn.diagnostics import Diagnosis, Observer, diagnose
@@ -88,10 +88,8 @@ def execute(flags: Gibbs) -> None:
         integrator_named(flags.integrator)
         count("--particles", flags.particles, least=2)
         count("--steps", flags.steps)
-        if flags.replicas is not None:
-            count("--replicas", flags.replicas)
-        if flags.step_size is not None:
-            positive("--step-size", flags.step_size)
+        optional(count)("--replicas", flags.replicas)
+        optional(positive)("--step-size", flags.step_size)
         mesh = mf.use_cpu_cores(flags.devices)
         run_key, figure_key = flags.keys(2)
         split_key = flags.split_key(jax.random.fold_in(run_key, 3))

@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 import mfgnn as mf
-from mfgnn.arguments import count
+from mfgnn.arguments import count, optional
 from mfgnn.cli import results
 from mfgnn.cli.commands import (
     FINGERPRINT_PARTICLES,
@@ -48,8 +48,7 @@ def execute(flags: Run) -> None:
             flags, particles=FINGERPRINT_PARTICLES if is_large else RUN_PARTICLES
         )
     count("--particles", flags.particles)
-    if flags.replicas is not None:
-        count("--replicas", flags.replicas)
+    optional(count)("--replicas", flags.replicas)
     if flags.distributed:
         _join_job()
     mesh = mf.use_cpu_cores(flags.devices)
@@ -107,10 +106,9 @@ def _load(flags: Run, checkpoint: Path | None) -> Dataset:
 
 def _split(flags: Run, data: Dataset, key: jax.Array) -> Split:
     if flags.test is None:
-        fraction = flags.train_fraction
         return choose_split(
             data,
-            fraction,
+            flags.train_fraction,
             default=GAP_TRAIN_FRACTION,
             key=flags.split_key(key),
             stratify=flags.stratify,

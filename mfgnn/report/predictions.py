@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
+from mfgnn.arguments import overridden
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.digests import combine, example_digests, occur_in
 from mfgnn.graphs.scaling import scaled_like
@@ -101,7 +102,7 @@ def prediction_columns(outputs: np.ndarray, schema: Schema) -> Columns:
     if outputs.ndim == 1:
         columns.append(("score", outputs))
     names = schema.classes or schema.targets
-    if loss is not None and type(loss).probabilities is not Loss.probabilities:
+    if loss is not None and "probabilities" in overridden(loss, Loss):
         columns += one_for_each(
             "probability", names, for_schema(loss, schema).probabilities(outputs)
         )
