@@ -104,38 +104,32 @@ def decode(
 ) -> Result:
     """`restore`, once the file is read."""
     with decoding(path):
-        return _decode(archive, path, model, prior)
-
-
-def _decode(
-    archive: Archive, path: str | os.PathLike, model: Model | None, prior: Prior | None
-) -> Result:
-    kind, settings, arrays = archive.kind, archive.settings, archive.arrays
-    if kind == "run":
-        return decode_run(settings, arrays, model)
-    if kind == "cloud":
-        return decode_cloud(settings, arrays, model)
-    if kind == "fitted model":
-        inner = Archive(
-            settings["kind"], settings["measure"], part("measure", arrays), archive.version
+        kind, settings, arrays = archive.kind, archive.settings, archive.arrays
+        if kind == "run":
+            return decode_run(settings, arrays, model)
+        if kind == "cloud":
+            return decode_cloud(settings, arrays, model)
+        if kind == "fitted model":
+            inner = Archive(
+                settings["kind"], settings["measure"], part("measure", arrays), archive.version
+            )
+            own = {name: arrays[name] for name in _FITTED_ARRAYS}
+            measure = decode(inner, path, model, prior)
+            return from_stored(FittedModel, settings["fit"] | own | {"measure": measure})
+        if kind not in ("gibbs solution", "gibbs measure"):
+            raise InputError(f"{path} holds a {kind}, which this mfgnn cannot read. Upgrade mfgnn.")
+        stored = GibbsSolution if kind == "gibbs solution" else measure_class(settings["result"])
+        schema = settings["schema"] and Schema.from_dict(settings["schema"])
+        if schema and (loss := settings["result"].get("loss")):
+            # Beside version 1 of the schema, only a solution records its loss.
+            schema = dataclasses.replace(schema, loss=loss)
+        return stored.from_stored(
+            settings["result"],
+            arrays,
+            model=decode_model(settings["model"], model),
+            prior=decode_prior(settings["prior"], prior),
+            schema=schema,
         )
-        own = {name: arrays[name] for name in _FITTED_ARRAYS}
-        measure = _decode(inner, path, model, prior)
-        return from_stored(FittedModel, settings["fit"] | own | {"measure": measure})
-    if kind not in ("gibbs solution", "gibbs measure"):
-        raise InputError(f"{path} holds a {kind}, which this mfgnn cannot read. Upgrade mfgnn.")
-    stored = GibbsSolution if kind == "gibbs solution" else measure_class(settings["result"])
-    schema = settings["schema"] and Schema.from_dict(settings["schema"])
-    if schema and (loss := settings["result"].get("loss")):
-        # Beside version 1 of the schema, only a solution records its loss.
-        schema = dataclasses.replace(schema, loss=loss)
-    return stored.from_stored(
-        settings["result"],
-        arrays,
-        model=decode_model(settings["model"], model),
-        prior=decode_prior(settings["prior"], prior),
-        schema=schema,
-    )
 
 
 def _encode_exact(

@@ -2,7 +2,6 @@
 
 import io
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#00
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 GREY = "#666666"
 PANEL_SIZE = (3.6, 2.9)
-FORMATS = ("png", "pdf")
 
 
 def series(index: int) -> dict[str, Any]:
@@ -47,8 +45,7 @@ def new_figure(
     """
     figure = Figure(figsize=(columns * panel_size[0], rows * panel_size[1]), layout="constrained")
     axes = figure.subplots(rows, columns, **options)
-    for ax in figure.axes:
-        _apply_style(ax)
+    _apply_style(figure)
     return figure, axes
 
 
@@ -58,8 +55,7 @@ def new_mosaic(
     """`new_figure` for panels that span cells. ``layout`` has each cell's panel number, or −1."""
     figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplot_mosaic(layout, empty_sentinel=-1, width_ratios=width_ratios)  # type: ignore[arg-type]
-    for ax in figure.axes:
-        _apply_style(ax)
+    _apply_style(figure)
     return figure, [axes[number] for number in range(len(axes))]
 
 
@@ -69,8 +65,8 @@ def axes_or_new(ax: Axes | None) -> Axes:
         return ax
     from matplotlib import pyplot
 
-    _, new = pyplot.subplots(figsize=(4.8, 3.5), layout="constrained")
-    _apply_style(new)
+    figure, new = pyplot.subplots(figsize=(4.8, 3.5), layout="constrained")
+    _apply_style(figure)
     return new
 
 
@@ -92,40 +88,37 @@ def add_legend(figure: Figure, ncols: int | None = None, fontsize: float | None 
 
 
 def save_figure(
-    figure: Figure,
-    path_stem: str | os.PathLike,
-    formats: Sequence[str] = FORMATS,
-    *,
-    overwrite: bool = False,
+    figure: Figure, path_stem: str | os.PathLike, *, overwrite: bool = False
 ) -> list[Path]:
-    """Writes ``path_stem.png`` and so on, all or none, and returns the paths."""
-    files = figure_files(figure, os.fspath(path_stem), formats)
+    """Writes ``path_stem.png`` and ``path_stem.pdf``, both or neither, and returns the paths."""
+    files = figure_files(figure, os.fspath(path_stem))
     contents = {Path(name): content for name, content in files.items()}
     with written_together(contents, overwrite=overwrite):
         return list(contents)
 
 
-def figure_files(figure: Figure, stem: str, formats: Sequence[str] = FORMATS) -> dict[str, bytes]:
+def figure_files(figure: Figure, stem: str) -> dict[str, bytes]:
     """The content of the figure's file in each format, by file name."""
     # With a layout engine, savefig would draw the figure twice and solve the layout for each file.
     if (engine := figure.get_layout_engine()) is not None:
         engine.execute(figure)
     files = {}
     # Journals refuse the Type 3 fonts that matplotlib embeds by default.
-    settings: Any = {"pdf.fonttype": 42, "ps.fonttype": 42}
+    settings: Any = {"pdf.fonttype": 42}
     settings |= {"figure.autolayout": False, "figure.constrained_layout.use": False}
     with matplotlib.rc_context(settings):
         figure.set_layout_engine(None)
-        for suffix in formats:
+        for suffix in ("png", "pdf"):
             figure.savefig(content := io.BytesIO(), format=suffix, dpi=200)
             files[f"{stem}.{suffix}"] = content.getvalue()
     figure.set_layout_engine(engine)
     return files
 
 
-def _apply_style(ax: Axes) -> None:
-    ax.set_prop_cycle(color=COLORS)
-    ax.spines[["top", "right"]].set_visible(False)
-    ax.tick_params(which="both", labelsize=9)
-    ax.grid(color="#E6E6E6", linewidth=0.6)
-    ax.set_axisbelow(True)
+def _apply_style(figure: Figure) -> None:
+    for ax in figure.axes:
+        ax.set_prop_cycle(color=COLORS)
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.tick_params(which="both", labelsize=9)
+        ax.grid(color="#E6E6E6", linewidth=0.6)
+        ax.set_axisbelow(True)

@@ -236,11 +236,10 @@ def to_dataset(axes: Axes, saved: Mapping[str, Cell], plan: Plan) -> xarray.Data
     shape = tuple(len(values) for values in axes.values())
     columns: dict[str, dict[int, Output]] = {}
     sizes: dict[str, int] = {}
-    for position, cell in enumerate(cells):
-        for name, output in cell.outputs.items() if cell else ():
-            columns.setdefault(name, {})[position] = output
-            for dim, size in zip(output.dims, output.values.shape, strict=True):
-                sizes[dim] = max(size, sizes.get(dim, 0))
+    for position, _, name, output in _all_outputs(cells):
+        columns.setdefault(name, {})[position] = output
+        for dim, size in zip(output.dims, output.values.shape, strict=True):
+            sizes[dim] = max(size, sizes.get(dim, 0))
 
     coordinates = {name: _axis_index(values) for name, values in axes.items()}
     variables: dict[str, tuple[tuple[str, ...], np.ndarray]] = {}

@@ -115,7 +115,7 @@ def sweep(
     call = _make_caller(fn, checked, base, batch)
     work = _batches(checked, batch, batch_size)
     if share is not None:
-        work = _shard(work, *_check_share(share))
+        work = _shard(work, share)
 
     folder = SweepFolder(out)
     folder.initialize(checked, settings or {}, jax.random.key_data(base).tolist())
@@ -130,7 +130,7 @@ def sweep(
     with Progress(folder.path.name, total, enabled=show, completed=done) as bar:
         traceback_shown = False
         for points in filter(None, missing):
-            where = _describe_point(_without(points[0], batch))
+            where = ", ".join(f"{name}={x!r}" for name, x in _without(points[0], batch).items())
             bar.update(done, detail=where)
             try:
                 outputs, failure = call(points), ""
@@ -166,15 +166,6 @@ def open_sweep(folder: str | os.PathLike) -> xarray.Dataset:
     files = SweepFolder(folder)
     plan, cells = files.plan(), files.cells()
     return to_dataset(_extend_axes(plan["axes"], [c.point for c in cells.values()]), cells, plan)
-
-
-def _check_share(share: tuple[int, int]) -> tuple[int, int]:
-    if np.shape(share) != (2,):
-        raise InputError(f"share must be (index, count), such as (0, 4), not {share!r}.")
-    index, num_jobs = count("share[0]", share[0], least=0), count("share[1]", share[1])
-    if index >= num_jobs:
-        raise InputError(f"share[0] must be from 0 to {num_jobs - 1}, not {index}.")
-    return index, num_jobs
 
 
 def _without(point: Point, axis: str | None) -> Point:
@@ -287,11 +278,6 @@ def _extend_axes(axes: Axes, others: Collection[Point]) -> Axes:
     return extended
 
 
-def _describe_point(point: Point) -> str:
-    """The coordinates as a user would type them."""
-    return ", ".join(f"{name}={value!r}" for name, value in point.items())
-
-
 def _batches(axes: Axes, batch: str | None, batch_size: int | None) -> list[list[Point]]:
     """The points that are computed together, regardless of which are already done."""
     if batch is None:
@@ -304,8 +290,13 @@ def _batches(axes: Axes, batch: str | None, batch_size: int | None) -> list[list
     ]
 
 
-def _shard(work: Sequence[list[Point]], index: int, num_jobs: int) -> list[list[Point]]:
+def _shard(work: Sequence[list[Point]], share: tuple[int, int]) -> list[list[Point]]:
     """The batches of one job. Round-robin in hash order spreads the expensive ones evenly."""
+    if np.shape(share) != (2,):
+        raise InputError(f"share must be (index, count), such as (0, 4), not {share!r}.")
+    index, num_jobs = count("share[0]", share[0], least=0), count("share[1]", share[1])
+    if index >= num_jobs:
+        raise InputError(f"share[0] must be from 0 to {num_jobs - 1}, not {index}.")
     shuffled = sorted(range(len(work)), key=lambda position: point_id(work[position][0]))
     return [work[position] for position in sorted(shuffled[index::num_jobs])]
 
