@@ -20,6 +20,7 @@ from mfgnn.randomness import numpy_generator
 # Every pair of nodes is drawn: 10⁸ for one such graph, and otherwise 8 MiB of them at a time.
 MAX_NODES = 10_000
 MAX_PAIRS_PER_CHUNK = 2**21
+_Blocks = tuple[Sequence[int], Sequence[Sequence[float]], float | np.ndarray]
 
 
 class Source(Protocol):
@@ -33,9 +34,12 @@ class Source(Protocol):
 class _Generator(abc.ABC):
     """A stochastic block model in which each node's first feature may follow the label."""
 
+    num_features: int
+    name: str
+
     @abc.abstractmethod
-    def _blocks(self) -> "tuple[StochasticBlockModel, float | np.ndarray]":
-        """The model of the edges, and the factor of the label in each node's first feature."""
+    def _blocks(self) -> _Blocks:
+        """The block sizes, edge probabilities, and the label's factor in each first feature."""
 
     def sample(self, key: jax.Array, n: int) -> GraphDataset:
         """Draws independent graphs.
@@ -47,18 +51,18 @@ class _Generator(abc.ABC):
         Returns:
             A `GraphDataset` of n graphs, with labels ±1.
         """
-        model, shift = self._blocks()
-        rng, n, size = numpy_generator(key), count("The number of graphs", n), sum(model.sizes)
-        degrees = np.dot(model.probabilities, model.sizes) - np.diag(model.probabilities)
-        check_size(n * size, int(n * np.dot(model.sizes, degrees)))
+        sizes, probabilities, shift = self._blocks()
+        rng, n, size = numpy_generator(key), count("The number of graphs", n), sum(sizes)
+        degrees = np.dot(probabilities, sizes) - np.diag(probabilities)
+        check_size(n * size, int(n * np.dot(sizes, degrees)))
         labels = 2 * rng.integers(2, size=n) - 1
-        nodes = rng.standard_normal((n, size, model.num_features), np.float32)
+        nodes = rng.standard_normal((n, size, self.num_features), np.float32)
         nodes[:, :, 0] += labels[:, None] * shift
         nodes /= np.maximum(np.sqrt(np.einsum("gnf,gnf->gn", nodes, nodes)), 1e-30)[:, :, None]
-        senders, receivers = _sample_edges(model, rng, n)
+        senders, receivers = _sample_edges(sizes, probabilities, rng, n)
         graphs = pack(nodes.reshape(n * size, -1), senders, receivers, np.full(n, size))
-        schema = Schema(attributes=("",) * model.num_features, classes=(-1, 1))
-        return GraphDataset(graphs, labels.astype(np.float32), labels, schema, model.name)
+        schema = Schema(attributes=("",) * self.num_features, classes=(-1, 1))
+        return GraphDataset(graphs, labels.astype(np.float32), labels, schema, self.name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,8 +105,8 @@ class StochasticBlockModel(_Generator):
         num_features = count("num_features", self.num_features)
         vars(self).update(sizes=sizes, probabilities=rows, num_features=num_features)
 
-    def _blocks(self) -> "tuple[StochasticBlockModel, float | np.ndarray]":
-        return self, 0.0
+    def _blocks(self) -> _Blocks:
+        return self.sizes, self.probabilities, 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,11 +138,8 @@ class ErdosRenyi(_Generator):
             num_features=count("num_features", self.num_features),
         )
 
-    def _blocks(self) -> "tuple[StochasticBlockModel, float | np.ndarray]":
-        blocks = StochasticBlockModel(
-            [self.num_nodes], [[self.probability]], num_features=self.num_features, name=self.name
-        )
-        return blocks, 0.0
+    def _blocks(self) -> _Blocks:
+        return [self.num_nodes], [[self.probability]], 0.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -186,23 +187,18 @@ class CorePeriphery(_Generator):
         if self.num_nodes % 2:
             raise InputError(f"num_nodes must be even, not {self.num_nodes}: half are the core.")
 
-    def _blocks(self) -> "tuple[StochasticBlockModel, float | np.ndarray]":
+    def _blocks(self) -> _Blocks:
         half, link = self.num_nodes // 2, self.link_probability
-        blocks = StochasticBlockModel(
-            [half, half],
-            [[self.core_probability, link], [link, 0]],
-            num_features=self.num_features,
-            name=self.name,
-        )
-        return blocks, np.repeat([self.signal, -self.signal], half)
+        probabilities = [[self.core_probability, link], [link, 0.0]]
+        return [half, half], probabilities, np.repeat([self.signal, -self.signal], half)
 
 
 def _sample_edges(
-    model: StochasticBlockModel, rng: np.random.Generator, n: int
+    sizes: Sequence[int], probabilities: Sequence[Sequence[float]], rng: np.random.Generator, n: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    block = np.repeat(np.arange(len(model.sizes)), model.sizes)
+    block = np.repeat(np.arange(len(sizes)), sizes)
     size = len(block)
-    probability = np.triu(np.array(model.probabilities, np.float32)[np.ix_(block, block)], 1)
+    probability = np.triu(np.array(probabilities, np.float32)[np.ix_(block, block)], 1)
     step = max(MAX_PAIRS_PER_CHUNK // size**2, 1)
     senders, receivers = [], []
     for first in range(0, n, step):
