@@ -15,7 +15,7 @@ from mfgnn.arguments import count
 from mfgnn.errors import InputError
 from mfgnn.graphs import batches, targets
 from mfgnn.graphs.scaling import Data, Unscaled, for_training, scaled_like, with_fixed_scaling
-from mfgnn.graphs.schema import Schema, Symbol
+from mfgnn.graphs.schema import Schema, Symbol, format_values
 from mfgnn.graphs.splits import Splits, fold_indices, reindex, split_indices
 from mfgnn.randomness import numpy_generator
 
@@ -44,7 +44,7 @@ class Dataset(abc.ABC):
     schema: Schema
     name: str = "graphs"
     _: dataclasses.KW_ONLY
-    splits: Mapping[str, np.ndarray] = dataclasses.field(default_factory=Splits)
+    splits: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     ids: np.ndarray | None = None
     positions: np.ndarray | None = None
     skipped: Mapping[int, str] = dataclasses.field(default_factory=dict)
@@ -99,7 +99,7 @@ class Dataset(abc.ABC):
             self,
             labels=self.labels[indices],
             raw_labels=self.raw_labels[indices],
-            splits=Splits(),
+            splits={},
             ids=None if self.ids is None else self.ids[indices],
             positions=None if self.positions is None else self.positions[indices],
             skipped={},
@@ -288,9 +288,10 @@ class Dataset(abc.ABC):
         Raises:
             ValueError: If no example has one of the classes, or the targets are real-valued.
         """
-        raw = self.raw_labels
-        schema = targets.select_classes(self.schema, raw, first, second, self.example_name)
-        return self._relabel(raw, schema)
+        classes = tuple(sorted({self._find_class(first), self._find_class(second)}))
+        if len(classes) != 2:
+            raise InputError(f"Choose two different classes, not {first!r} twice.")
+        return self._relabel(self.raw_labels, targets.with_classes(self.schema, classes, "dropped"))
 
     def one_vs_rest(self, positive: Symbol) -> Self:
         """Makes a binary task of one class against all the others.
@@ -304,7 +305,9 @@ class Dataset(abc.ABC):
         Raises:
             ValueError: If no example has the class, or the targets are real-valued.
         """
-        schema = targets.one_vs_rest(self.schema, self.raw_labels, positive, self.example_name)
+        found = self._find_class(positive)
+        classes = ("not rest" if found == "rest" else "rest", found)
+        schema = targets.with_classes(self.schema, classes, "negative")
         return self._relabel(self.raw_labels, schema)
 
     @classmethod
@@ -353,6 +356,23 @@ class Dataset(abc.ABC):
         whole = dataclasses.replace(self, sampling="stratified") if stratify else self
         first = for_training(whole[train])
         return first, scaled_like(with_fixed_scaling(whole[test]), first.schema)
+
+    def _find_class(self, value: Symbol) -> Symbol:
+        if self.classes is None:
+            described = self.schema.describe_targets()
+            raise InputError(f"This data set has {described}, so there is no class to choose.")
+        present = np.unique(targets.known_labels(self.raw_labels)).tolist()
+        if value in present:
+            return present[present.index(value)]
+        for candidate in present:
+            # A command line gives every class as text.
+            names = {str(candidate)}
+            if isinstance(candidate, bool):
+                names |= {str(candidate).lower(), str(int(candidate))}
+            if str(value).strip() in names:
+                return candidate
+        choices = format_values(present, 30)
+        raise InputError(f"No {self.example_name} has the class {value!r}. Choose from {choices}.")
 
     def _relabel(self, raw: np.ndarray, schema: Schema) -> Self:
         labels = targets.encode_targets(schema, raw, self.name)

@@ -19,8 +19,8 @@ _ALIASES = {"val": "valid", "validation": "valid"}
 class Splits(Mapping[str, np.ndarray]):
     """A read-only mapping from the parts of a split to indices. Unlike a proxy, it pickles."""
 
-    def __init__(self, parts: Mapping[str, np.ndarray] | None = None) -> None:
-        self._parts = {name: np.array(part) for name, part in (parts or {}).items() if len(part)}
+    def __init__(self, parts: Mapping[str, np.ndarray]) -> None:
+        self._parts = {name: np.array(part) for name, part in parts.items() if len(part)}
         for indices in self._parts.values():
             indices.flags.writeable = False
 

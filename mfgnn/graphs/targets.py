@@ -17,7 +17,6 @@ from mfgnn.graphs.schema import Schema, Symbol, format_values
 
 Labels = ArrayLike | Sequence[Symbol | Sequence[float | None] | None]
 """A raw class, a real target or a row of real targets for each example."""
-_REST = "rest"
 # Up to this many different whole numbers are classes, however they are spread.
 FEW_CLASSES = 10
 # How spreadsheets, R and databases write a missing value. "Na" is sodium.
@@ -108,7 +107,7 @@ def _as_labels(values: np.ndarray, what: str) -> np.ndarray:
     return values.astype(bool) if are_booleans else as_symbols(values, what)
 
 
-def check_targets(values: Labels, size: int, source: str, example: str = "graph") -> np.ndarray:
+def check_targets(values: Labels, size: int, source: str, example: str) -> np.ndarray:
     """One checked raw label, or one row of at least two real targets, per example."""
     what = f"{source}: the labels"
     given = _as_array(values, what)
@@ -229,7 +228,7 @@ def reuse_classes(schema: Schema, raw: np.ndarray, source: str) -> Schema:
 
 def as_regression(schema: Schema) -> Schema:
     """The schema in which numeric classes are real-valued targets."""
-    return dataclasses.replace(_with_classes(schema, None, "refused"), from_classes=True)
+    return dataclasses.replace(with_classes(schema, None, "refused"), from_classes=True)
 
 
 def class_labels(classes: Sized) -> np.ndarray:
@@ -259,7 +258,7 @@ def encode_targets(schema: Schema, raw: np.ndarray, source: str) -> np.ndarray:
 
 def _encode_known(schema: Schema, raw: np.ndarray, source: str) -> np.ndarray:
     if schema.binary_targets:
-        schema = _with_classes(schema, schema.binary_targets, "refused")
+        schema = with_classes(schema, schema.binary_targets, "refused")
     if schema.classes is None:
         if raw.dtype.kind == "U":
             raise InputError(f"{source}: real-valued targets must be numbers, not {str(raw[0])!r}.")
@@ -279,45 +278,8 @@ def _encode_known(schema: Schema, raw: np.ndarray, source: str) -> np.ndarray:
     return np.where(unknown, np.nan, labels[index]).astype(np.float32)
 
 
-def select_classes(
-    schema: Schema, raw: np.ndarray, first: Symbol, second: Symbol, example: str
-) -> Schema:
-    """The schema that keeps two classes and drops the others."""
-    classes = sorted({_find_class(schema, raw, value, example) for value in (first, second)})
-    if len(classes) != 2:
-        raise InputError(f"Choose two different classes, not {first!r} twice.")
-    return _with_classes(schema, tuple(classes), "dropped")
-
-
-def one_vs_rest(schema: Schema, raw: np.ndarray, value: Symbol, example: str) -> Schema:
-    """The schema in which one class is +1 and all others are −1."""
-    classes = (_REST, _find_class(schema, raw, value, example))
-    if classes[1] == _REST:
-        classes = (f"not {_REST}", _REST)
-    return _with_classes(schema, classes, "negative")
-
-
-def _with_classes(schema: Schema, classes: tuple[Symbol, ...] | None, others: str) -> Schema:
+def with_classes(schema: Schema, classes: tuple[Symbol, ...] | None, others: str) -> Schema:
+    """The schema with these classes, and with ``others`` as the treatment of any other."""
     return dataclasses.replace(
         schema, classes=classes, other_classes=others, output_per_class=False, binary_targets=()
-    )
-
-
-def _find_class(schema: Schema, raw: np.ndarray, value: Symbol, example: str) -> Symbol:
-    if schema.classes is None:
-        raise InputError(
-            f"This data set has {schema.describe_targets()}, so there is no class to choose."
-        )
-    present = np.unique(known_labels(raw)).tolist()
-    if value in present:
-        return present[present.index(value)]
-    for candidate in present:
-        # A command line gives every class as text.
-        names = {str(candidate)}
-        if isinstance(candidate, bool):
-            names |= {str(candidate).lower(), str(int(candidate))}
-        if str(value).strip() in names:
-            return candidate
-    raise InputError(
-        f"No {example} has the class {value!r}. Choose from {format_values(present, 30)}."
     )
