@@ -1,7 +1,6 @@
 """Decides which columns of a table are the ids, the labels, the split and the features."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -33,13 +32,6 @@ _MASKS = {part: [f"{word}_mask" for word in words] for part, words in PART_WORDS
 _NO_PART = ("none", "unused", "unlabelled", "unlabeled", "other", "na", "n/a", "-")
 _REAL_TARGETS, _CLASSES = "regression=True (--regression)", "regression=False (--no-regression)"
 _DISPLAY_NAMES = ("label", "name", "title")
-
-
-class Features(NamedTuple):
-    """The feature columns of a node table."""
-
-    numeric: dict[str, np.ndarray]
-    categorical: dict[str, np.ndarray]
 
 
 def names_of(option: str, options: Options) -> tuple[str, ...]:
@@ -207,8 +199,8 @@ def read_split(frame: Frame, names: Sequence[str]) -> dict[str, np.ndarray]:
 
 def read_features(
     frame: Frame, options: Options, taken: Collection[str], examples: leaks.Examples
-) -> Features:
-    """The chosen columns, or those of training, or else the unused columns of measurements."""
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Numbers and categories: those chosen, or those of training, or else unused measurements."""
     schema = options.training
     numeric, categorical = options.features, options.node_labels
     whole = (*(categorical or ()), *schema.node_label_columns)
@@ -235,7 +227,7 @@ def read_features(
         numeric = _default_features(frame, {*taken, *categories.values()}, examples)
     choose = f", or choose columns with {spell('features')} and {spell('node_labels')}"
     otherwise = "" if options.like else choose
-    return Features(
+    return (
         {name: frame.numbers(column_of(name), advice=otherwise) for name in numeric},
         {
             name: _as_categories(frame.symbols(column, as_text=_is_text(as_text.get(name, ()))))
@@ -270,8 +262,9 @@ def _names_its_columns(schema: Schema) -> bool:
 
 
 def _spelt_as(known: tuple[str, ...], given: tuple[str, ...] | None) -> tuple[str, ...]:
-    same = given is None or set(map(normalise, given)) == set(map(normalise, known))
-    return known if given is None or same else given
+    if given is None or set(map(normalise, given)) == set(map(normalise, known)):
+        return known
+    return given
 
 
 def _is_identifier(frame: Frame, column: str, options: Options | None = None) -> bool:

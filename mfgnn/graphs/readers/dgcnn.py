@@ -39,10 +39,9 @@ def read(path: Path, options: Options) -> RawGraphs:
         raise UnknownFormatError(f"{path} is not in a format that mfgnn reads.") from None
     first = offsets(widths)
 
-    def raise_if(bad: np.ndarray, problem: str, nodes: np.ndarray | None = None) -> None:
+    def raise_if(bad: np.ndarray, problem: str) -> None:
         if bad.any():
-            node = np.argmax(bad) if nodes is None else nodes[np.argmax(bad)]
-            raise InputError(f"{path}, line {line_numbers[node]}: {problem}")
+            raise InputError(f"{path}, line {line_numbers[np.argmax(bad)]}: {problem}")
 
     raise_if(widths < 2, f"expected {_NODE_LINE}. The file may be truncated.")
     tags, degrees = values[first], values[first + 1]
@@ -68,11 +67,10 @@ def read(path: Path, options: Options) -> RawGraphs:
     missing = (neighbours < 0) | (neighbours >= n_node[graph]) | (neighbours != np.rint(neighbours))
     if missing.any():
         edge = np.argmax(missing)
-        problem = (
-            f"node {neighbours[edge]:.15g} does not exist. The {n_node[graph[edge]]} nodes of "
-            "this graph are numbered from 0."
+        raise InputError(
+            f"{path}, line {line_numbers[senders[edge]]}: node {neighbours[edge]:.15g} does not "
+            f"exist. The {n_node[graph[edge]]} nodes of this graph are numbered from 0."
         )
-        raise_if(missing, problem, senders)
 
     edges = np.stack([senders, (neighbours + offsets(n_node)[graph]).astype(np.int32)], axis=1)
     # The counts reveal any truncation, except one in the middle of the very last number.

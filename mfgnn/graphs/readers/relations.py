@@ -57,21 +57,21 @@ def join(
     taken = list(node_keys)
     if examples is tables.nodes:
         taken += [*split_columns, *label_columns]
+        if not is_node_task:
+            if targets is not None:
+                targets = nodes.per_graph(targets, label_columns)
+            masks = {part: nodes.per_graph(mask, split_columns) for part, mask in masks.items()}
     else:
         used = (*keys, *split_columns, *label_columns)
         _warn_if_unused(examples, [column for column in examples.columns if column not in used])
-    if examples is tables.nodes and not is_node_task:
-        if targets is not None:
-            targets = nodes.per_graph(targets, label_columns)
-        masks = {part: nodes.per_graph(mask, split_columns) for part, mask in masks.items()}
     is_real, per_node = False, None
     if targets is not None:
         targets, is_real = columns.classes_or_quantity(examples, label_columns[0], targets, options)
         per_node = targets if is_node_task else targets[nodes.graph]
 
     rows = leaks.Examples(node_keys, label_columns, per_node, None if is_node_task else nodes.graph)
-    features = columns.read_features(tables.nodes, options, taken, rows)
-    attributes, attribute_names = _attributes(features.numeric, tables, nodes, options)
+    numeric, categorical = columns.read_features(tables.nodes, options, taken, rows)
+    attributes, attribute_names = _attributes(numeric, tables, nodes, options)
     ids = nodes.ids[nodes.id_codes] if is_node_task else nodes.graph_ids
     return dataclasses.replace(
         _read_edges(tables.edges, nodes, options, directed),
@@ -82,8 +82,8 @@ def join(
         regression=is_real,
         target_names=columns.target_names(label_columns, options),
         label_columns=tuple(label_columns),
-        node_labels=tuple(values[nodes.order] for values in features.categorical.values()),
-        node_label_columns=tuple(features.categorical),
+        node_labels=tuple(values[nodes.order] for values in categorical.values()),
+        node_label_columns=tuple(categorical),
         attributes=attributes,
         attribute_names=attribute_names,
         splits={part: np.flatnonzero(mask) for part, mask in masks.items()},
