@@ -4,11 +4,10 @@ import numpy as np
 
 from mfgnn.dynamics.integrators import BAOAB, MALA, EulerMaruyama, Integrator, LeimkuhlerMatthews
 from mfgnn.dynamics.two_timescale import TwoTimescale, why_unsupported
-from mfgnn.embedding.matrices import unit_weight
-from mfgnn.embedding.one_off import one_off
+from mfgnn.embedding.one_off import pooled_outputs
 from mfgnn.linalg import blocks
 from mfgnn.measure.problem import Problem, label_scale
-from mfgnn.model.networks import Network, join, output_weight_on_host, split
+from mfgnn.model.networks import Network, output_weight_on_host, split
 from mfgnn.model.neuron import head_of, template_for
 from mfgnn.model.priors import scattered_values
 from mfgnn.model.tasks import evaluate_loss
@@ -64,10 +63,8 @@ def _coupling(problem: Problem, head: Network) -> tuple[float, float]:
     if problem.prior.walls:
         draws = generator.uniform(*problem.prior.walls, draws.shape)
     hidden, raw = split(draws.astype(np.float32), size)
-    params = join(hidden, 1.0)
-    outputs = np.asarray(one_off(problem.embedding, params).outputs(params))[:, 0]
-    spread = output_weight_on_host(head, raw).var(axis=0).max() / unit_weight(head) ** 2
-    variances = spread * np.square(outputs, dtype=float).mean(axis=1)
+    spread = output_weight_on_host(head, raw).var(axis=0).max()
+    variances = spread * np.square(pooled_outputs(problem.embedding, hidden)).mean(axis=1)
 
     labels, weights = np.asarray(problem.labels), np.asarray(problem.weights)
     silent = np.zeros((len(labels), size) if size > 1 else len(labels), np.float32)
