@@ -107,8 +107,7 @@ class Checkpoints:
         if "resume" not in archive.settings:
             raise refusal("is not a checkpoint")
         saved, identity = archive.settings["resume"], self._identity
-        probes = part("probes", archive.arrays)
-        if differs := identity.difference(saved["identity"], probes, saved["step"]):
+        if differs := identity.difference(archive):
             raise refusal(f"is from a run with a different {differs}")
         if saved["step"] > identity.settings.limit:
             raise refusal(f"is already at step {saved['step']:,}")
@@ -255,14 +254,13 @@ class Identity:
     def is_in(self, path: Path) -> bool:
         """Whether this file is a checkpoint of the run."""
         with contextlib.suppress(InputError, OSError, KeyError):
-            archive = read_archive(path)
-            saved, probes = archive.settings["resume"], part("probes", archive.arrays)
-            return not self.difference(saved["identity"], probes, saved["step"])
+            return not self.difference(read_archive(path))
         return False
 
-    def difference(self, stored: Mapping[str, Any], probes: Arrays, step: int) -> str | None:
-        """The first thing in which a checkpoint at this step differs, in words."""
-        usual = defaults(self.settings)
+    def difference(self, archive: Archive) -> str | None:
+        """The first thing in which a checkpoint differs, in words."""
+        saved, probes = archive.settings["resume"], part("probes", archive.arrays)
+        stored, step, usual = saved["identity"], saved["step"], defaults(self.settings)
         for name, value in self.described.items():
             # A setting that is newer than the checkpoint had its default.
             before = usual[name] if name in usual and name not in stored else stored[name]
