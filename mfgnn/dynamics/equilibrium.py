@@ -15,7 +15,7 @@ import functools
 import jax
 import numpy as np
 
-from mfgnn.arrays import Tensor
+from mfgnn.arrays import Tensor, take
 from mfgnn.compilation import NestableProgram
 from mfgnn.dynamics.integrators import add_scaled
 from mfgnn.linalg import blocks
@@ -41,10 +41,7 @@ def equilibrium_cloud(
     size = num_replicas or 1
     draws = measure.sample(key, size * num_particles)
     draws = jax.tree.map(lambda x: np.reshape(x, (size, num_particles, *x.shape[1:])), draws)
-    clouds = [
-        _adjusted(problem, jax.tree.map(lambda x, at=replica: x[at], draws), goal, curvatures)
-        for replica in range(size)
-    ]
+    clouds = [_adjusted(problem, take(draws, replica), goal, curvatures) for replica in range(size)]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *clouds)
     return problem.cloud(clouds[0] if num_replicas is None else stacked)
 

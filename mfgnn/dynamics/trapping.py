@@ -32,7 +32,7 @@ from mfgnn.embedding.tiles import map_tiles
 from mfgnn.linalg import blocks
 from mfgnn.measure.target import Target, risk_slopes
 from mfgnn.model.neuron import Params
-from mfgnn.model.priors import prior_score, scattered_values
+from mfgnn.model.priors import log_prior, prior_score, scattered_values
 
 # At a lag of half the averaged steps. Above it, the start still shows in the average.
 MAX_AUTOCORRELATION = 0.5
@@ -123,10 +123,10 @@ def find_empty_mode(target: Target, exact: Embedding, clouds: Params, num_clouds
     """
     numpy, (size, width) = namespace(clouds), jax.tree.leaves(clouds)[0].shape[:2]
     search, half = _search if numpy is jnp else _compiled_search, size // 2
-    modes, log_prior, *rows = jax.tree.map(numpy.asarray, search(target, clouds))
+    modes, log_priors, *rows = jax.tree.map(numpy.asarray, search(target, clouds))
     slopes, curvatures = rows[0][:, : exact.num_examples], rows[1][: exact.num_examples]
     cotangent, evaluator = slopes[:half].mean(axis=0), one_off(exact, modes)
-    heights = numpy.nan_to_num(log_prior - evaluator.potential(modes, cotangent), nan=-np.inf)
+    heights = numpy.nan_to_num(log_priors - evaluator.potential(modes, cotangent), nan=-np.inf)
     # A particle that climbed much further than the others did not lie in the mode that it reached.
     # If all climbed far, they are compared where they lie.
     dimension = sum(leaf[0].size for leaf in jax.tree.leaves(modes))
@@ -136,7 +136,7 @@ def find_empty_mode(target: Target, exact: Embedding, clouds: Params, num_clouds
     is_occupied = numpy.concatenate([is_near, others])
     pair = numpy.stack([numpy.where(is_occupied, heights, -np.inf).argmax(), heights.argmax()])
     change = numpy.diff(evaluator.outputs(take(modes, pair)))[..., 0]
-    gains = numpy.diff(log_prior[pair]) - matmul(slopes.reshape(size, -1), change.ravel())
+    gains = numpy.diff(log_priors[pair]) - matmul(slopes.reshape(size, -1), change.ravel())
 
     # The particle also changes the predictions, at a cost that is quadratic in the move. Where
     # that outweighs its gain, only a fraction of the move is made, as by a smaller output weight.
@@ -163,7 +163,8 @@ def _search(target: Target, clouds: Params) -> tuple[Params, jax.Array, jax.Arra
     starts = _starts(target, clouds)
     modes = _ascend(target, slopes[: len(slopes) // 2].mean(axis=0), starts)
     modes = jax.tree.map(lambda x, y: jnp.concatenate([x, y[:_NUM_OCCUPIED]]), modes, starts)
-    return modes, _log_prior(target, modes), slopes, weights[:, None, None] * curvatures
+    log_priors = jax.vmap(functools.partial(log_prior, target.prior))(modes)
+    return modes, log_priors, slopes, weights[:, None, None] * curvatures
 
 
 _compiled_search = Program(_search)
@@ -207,9 +208,3 @@ def _ascend(target: Target, cotangent: jax.Array, starts: Params) -> Params:
 
     sizes = 0.1 * (abs(flat) + target.prior.stiffness**-0.5)
     return unflatten(jax.lax.scan(step, (flat, sizes, 0 * flat), length=_ITERATIONS)[0][0])
-
-
-def _log_prior(target: Target, params: Params) -> jax.Array:
-    """log π of each particle."""
-    terms = [target.prior.log_density(leaf) for leaf in jax.tree.leaves(params)]
-    return jnp.hstack([term.reshape(len(term), -1) for term in terms]).sum(axis=1)
