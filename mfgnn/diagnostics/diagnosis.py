@@ -212,11 +212,8 @@ class _Yardstick:
 
     def _to_exact(self, names: tuple[str, ...]) -> _Draws:
         """Interaction sets the noise of the predictions, and hardly that of the parameters."""
-        observer, reference, exact = (
-            self._observer,
-            self._observer._reference,
-            self._observer._exact,
-        )
+        observer = self._observer
+        reference, exact = observer._reference, observer._exact
         assert reference is not None and exact is not None
         draws: _Draws = {}
         if set(OF_PARTICLES) & set(names):

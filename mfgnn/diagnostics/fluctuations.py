@@ -96,10 +96,8 @@ class Fluctuations:
             response = self._response(of_output=True)
             self.tilts, self.num_solved = self._gain(response, shifts), response.num_parameters
         else:
-            self.tilts, self.num_solved = (
-                np.asarray(blocks.multiply(self._curvatures, self._goals)),
-                0,
-            )
+            self.tilts = np.asarray(blocks.multiply(self._curvatures, self._goals))
+            self.num_solved = 0
 
     @functools.cached_property
     def tilt_variance(self) -> float:

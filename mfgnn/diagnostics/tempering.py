@@ -20,8 +20,9 @@ from jaxtyping import Float
 
 from mfgnn.arrays import Tensor
 from mfgnn.measure.density import Points, density_of
-from mfgnn.measure.hmc import adapted_step_size, hamiltonian_move, systematic_resample
+from mfgnn.measure.hmc import adapted_step_size, hamiltonian_move
 from mfgnn.measure.problem import Problem
+from mfgnn.measure.weighted_points import systematic_resample
 from mfgnn.model.priors import stiffnesses
 
 MAX_STAGES = 100

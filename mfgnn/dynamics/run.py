@@ -239,10 +239,8 @@ def _decode_integrator(settings: dict[str, Any]) -> Integrator | None:
 
 def decode_run(settings: dict[str, Any], arrays: Arrays, model: Model | None) -> Run:
     """The inverse of `encode_run`. ``model`` is the user's neuron, if the run had one."""
-    settings = settings.copy()
     # Format 1 has neither.
-    settings.setdefault("error", math.nan)
-    settings.setdefault("autocorrelation", math.nan)
+    settings = {"error": math.nan, "autocorrelation": math.nan} | settings
     values: list[np.ndarray] = list(part("observed", arrays).values())
     names = settings["observed"]
     observed = next(iter(values), None) if names is None else dict(zip(names, values, strict=True))

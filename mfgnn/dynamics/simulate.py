@@ -205,14 +205,15 @@ def simulate(
     key, mesh = random_key(key), flatten_mesh(mesh)
     with jax.set_mesh(None), contextlib.ExitStack() as stack, single_threaded_blas():
         start = plan_start(problem, init, num_particles, num_replicas, key)
-        path, files, saved = checkpoint and check_target(checkpoint, overwrite=True), None, None
+        path = check_target(checkpoint, overwrite=True) if checkpoint else None
         if path:
             stack.enter_context(on_first_process(file_lock(path)))
         if integrator is None:
-            settings = _with_default_integrator(problem, settings, start, key, path or None)
+            settings = _with_default_integrator(problem, settings, start, key, path)
         settings.integrator.check(problem)
         check_memory(problem, settings, start, mesh)
         simulation = Simulation(problem, settings, start, key, mesh, callback)
+        files, saved = None, None
         if path:
             identity = Identity(problem, settings, start, simulation.noise_key)
             files = Checkpoints(path, checkpoint_every, identity)

@@ -160,7 +160,7 @@ def advance_replicas(
         return take_steps(integrator, forces, state, Schedule(keys, active, alphas), *rest)
 
     shared = schedule.active, schedule.alphas, step_size, recorded
-    return _map_replicas(advance, forces, schedule.keys, state, state.params, *shared)
+    return _map_replicas(advance, forces, (schedule.keys, state), state.params, *shared)
 
 
 def inspect_cloud(
@@ -199,23 +199,18 @@ def inspect_replicas(
     alpha: ArrayLike,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`inspect_cloud` of every replica."""
-
-    def inspect(forces: Forces, keys: Tensor, entry: tuple, alpha: ArrayLike) -> tuple:
-        state, params = entry
-        return inspect_cloud(integrator, forces, keys, state, params, alpha)
-
-    return _map_replicas(inspect, forces, keys, (state, params), params, alpha)
+    inspect = functools.partial(inspect_cloud, integrator)
+    return _map_replicas(inspect, forces, (keys, state, params), params, alpha)
 
 
 def _map_replicas(
     function: Callable[..., Tree],
     forces: Forces,
-    keys: Tensor,
-    stacked: PyTree,
+    entries: tuple,
     params: Params,
     *arguments: PyTree,
 ) -> Tree:
-    """``function(forces, own keys, entry, *arguments)`` for each entry of ``stacked``.
+    """``function(forces, *entry, *arguments)`` for each replica's entry of ``entries``.
 
     The mesh shards either the replicas, or the particles of one replica at a time.
     """
@@ -240,7 +235,7 @@ def _map_replicas(
             return jax.lax.map(apply, entries)
         return map_tiles(jax.vmap(apply), entries, batch)
 
-    shared, entries = (forces, arguments), (keys, stacked)
+    shared = forces, arguments
     if mesh is None or not by_replica:
         return gather(map_local(shared, entries), mesh)
     padded = pad_particles(entries, num_replicas + -num_replicas % mesh.size)
