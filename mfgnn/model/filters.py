@@ -3,8 +3,8 @@
 import abc
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,9 @@ from mfgnn.errors import InputError
 from mfgnn.graphs import batches
 from mfgnn.graphs.scaling import Values
 from mfgnn.model.message_passing import aggregate
+
+if TYPE_CHECKING:
+    from mfgnn.model.networks import Network
 
 Entries: TypeAlias = tuple[ArrayLike, ArrayLike]
 
@@ -179,6 +182,10 @@ def checked_filter(given: object) -> str | Filter:
     return choose("filter", given, FILTERS)
 
 
+def filter_of(model: "Network") -> Filter:
+    return FILTERS[model.filter] if isinstance(model.filter, str) else model.filter
+
+
 def is_local(graph_filter: Filter) -> bool:
     """Whether G is its `filter_matrix`."""
     return type(graph_filter)._product is Filter._product
@@ -218,6 +225,19 @@ def propagate(graph_filter: Filter, graphs: jraph.GraphsTuple, features: jax.Arr
     on_edges, diagonal = _entries(graph_filter, degree, graphs)
     weighted = graphs._replace(edges={batches.WEIGHTS: on_edges})
     return graph_filter._product(lambda x: aggregate(x, weighted) + diagonal[:, None] * x, features)
+
+
+def filter_powers(
+    multiply: Callable[[Values], Values], known: dict[int, Values], hops: Sequence[int]
+) -> dict[int, Values]:
+    """Gᵏ·values for each of these k, from those for k = 0 and perhaps others."""
+    found: dict[int, Values] = {}
+    for hop in sorted(hops):
+        start = max(power for power in known | found if power <= hop)
+        found[hop] = (known | found)[start]
+        for _ in range(start, hop):
+            found[hop] = multiply(found[hop])
+    return found
 
 
 def row_sum_limit(graph_filter: Filter, degrees: Degrees, *, pooled: bool) -> NormLimit:

@@ -9,7 +9,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Self
 
@@ -34,17 +34,10 @@ from mfgnn.model.activations import (
     checked_activation,
     values_and_slopes,
 )
-from mfgnn.model.filters import (
-    FILTERS,
-    Filter,
-    checked_filter,
-    filter_matrix,
-    host_product,
-    is_local,
-    propagate,
-)
+from mfgnn.model.filters import Filter, checked_filter, filter_of, filter_powers, propagate
 from mfgnn.model.fingerprints import Fingerprint, checked_fingerprint, fingerprint_entries
 from mfgnn.model.message_passing import pool
+from mfgnn.model.node_embeddings import NodeEmbeddings
 from mfgnn.model.standardisation import (
     checked_scaling,
     fit_features,
@@ -58,10 +51,6 @@ READOUTS = ("mean", "sum")
 NODES_HAVE_NO_FINGERPRINT = "A fingerprint describes a whole graph, and these examples are nodes."
 # Far beyond any use: they catch a slip before it takes all time or memory.
 MAX_HOPS, MAX_DEGREE_BINS = 64, 1024
-# Entries of a sparse power of the filter that are formed at once: 200 MB.
-_MAX_SPARSE_ENTRIES = 2**24
-# Entries of sparse features that PageRank may make dense. It holds five such arrays: 2.7 GB.
-MAX_DENSE_ENTRIES = 2**26
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -256,7 +245,7 @@ class Network(abc.ABC):
         features, coloured = self._with_degree_bins(scaled, graphs.receivers), graphs
         graphs = scaled_weights(self.weight_scale, graphs)
         multiply = functools.partial(propagate, filter_of(self), graphs)
-        filtered = _powers(multiply, {0: self._messages(features)}, self.hops)
+        filtered = filter_powers(multiply, {0: self._messages(features)}, self.hops)
         embedded = self._assemble(features, [filtered[hop] for hop in self.hops])
         size = embedded.shape[1]
         hidden, output = split(params, max(len(params) - size - fingerprint_size(self), 1))
@@ -387,104 +376,6 @@ class MPGNN(Network):
 
 
 NETWORKS: dict[str, type[GCN] | type[MPGNN]] = {"gcn": GCN, "mpgnn": MPGNN}
-
-
-class NodeEmbeddings:
-    """Computes z for any nodes of a batch on the host, without forming it for the others.
-
-    Dense features are filtered over the whole batch up to the hop before the last. Sparse ones
-    stay sparse, and are multiplied by the wanted rows of Gᵏ. PageRank has no sparse rows, so it is
-    applied to all nodes.
-
-    ``latest`` may hold an earlier instance, which is taken out. If it filtered the same features in
-    the same way, this one goes on from its powers.
-    """
-
-    def __init__(
-        self,
-        model: Network,
-        graphs: jraph.GraphsTuple,
-        latest: list["NodeEmbeddings"] | None = None,
-    ) -> None:
-        self._model, self._graphs, graph_filter = model, graphs, filter_of(model)
-        self._is_local = is_local(graph_filter)
-        self._is_sparse = self._is_local and scipy.sparse.issparse(graphs.nodes)
-        self._filter, self._features, known = self._start(latest or [])
-        whole = [0, *(hop - self._is_local for hop in model.hops if hop and not self._is_sparse)]
-        self._filtered = _powers(host_product(graph_filter, self._filter), known, whole)
-
-    def _start(
-        self, latest: list["NodeEmbeddings"]
-    ) -> tuple[scipy.sparse.csr_array, np.ndarray, dict[int, np.ndarray]]:
-        """The matrix of the filter, F, and the powers that are known."""
-        model, graphs, nodes = self._model, self._graphs, self._graphs.nodes
-        if latest and latest[0]._graphs is graphs and _filters_alike(latest[0]._model, model):
-            earlier = latest.pop()
-            return earlier._filter, earlier._features, earlier._filtered
-        latest.clear()
-        if not self._is_local and scipy.sparse.issparse(nodes):
-            if math.prod(nodes.shape) > MAX_DENSE_ENTRIES:
-                raise InputError(
-                    f"PageRank makes sparse features dense, and {nodes.shape[0]:,} nodes × "
-                    f"{nodes.shape[1]:,} features are over its limit of {MAX_DENSE_ENTRIES:,}. "
-                    'Use the filter "sym" with more hops.'
-                )
-            nodes = nodes.toarray()
-        matrix = filter_matrix(filter_of(model), scaled_weights(model.weight_scale, graphs))
-        nodes = nodes if self._is_sparse else np.asarray(nodes)
-        features = scaled_features(model.feature_scaling, nodes.astype(float, copy=False))
-        features = model._with_degree_bins(features, graphs.receivers)
-        return matrix, features, {0: model._messages(features)}
-
-    def rows(self, nodes: np.ndarray | slice) -> Float[np.ndarray, "nodes dim"]:
-        """z for these nodes, in float64."""
-        first = self._filter[nodes]
-
-        def filtered(hop: int) -> np.ndarray:
-            if not (hop and self._is_local):
-                return self._dense(self._filtered[hop][nodes])
-            if self._is_sparse:
-                return self._sparse_hops(first, hop - 1)
-            return first @ self._filtered[hop - 1]
-
-        own = self._dense(self._features[nodes])
-        return self._model._assemble(own, [filtered(hop) for hop in self._model.hops])
-
-    def _dense(self, rows: scipy.sparse.csr_array) -> np.ndarray:
-        return rows.toarray() if self._is_sparse else rows
-
-    def _sparse_hops(self, rows: scipy.sparse.csr_array, hops: int) -> np.ndarray:
-        """rows·Gʰᵒᵖˢ·messages. Rows are taken in parts where their neighbourhoods are large."""
-        if not hops:
-            return (rows @ self._filtered[0]).toarray()
-        size, ends = rows.shape[0], self._filter.indptr
-        entries = np.sum(ends[rows.indices + 1] - ends[rows.indices], dtype=float)
-        if size > 1 and min(entries, size * rows.shape[1]) > _MAX_SPARSE_ENTRIES:
-            halves = rows[: size // 2], rows[size // 2 :]
-            return np.concatenate([self._sparse_hops(half, hops) for half in halves])
-        return self._sparse_hops(rows @ self._filter, hops - 1)
-
-
-def _filters_alike(first: Network, second: Network) -> bool:
-    names = "__class__", "filter", "weight_scale", "feature_scaling", "degree_bins"
-    return all(getattr(first, name) == getattr(second, name) for name in names)
-
-
-def _powers(
-    multiply: Callable[[Values], Values], known: dict[int, Values], hops: Sequence[int]
-) -> dict[int, Values]:
-    """Gᵏ·values for each of these k, from those for k = 0 and perhaps others."""
-    found: dict[int, Values] = {}
-    for hop in sorted(hops):
-        start = max(power for power in known | found if power <= hop)
-        found[hop] = (known | found)[start]
-        for _ in range(start, hop):
-            found[hop] = multiply(found[hop])
-    return found
-
-
-def filter_of(model: Network) -> Filter:
-    return FILTERS[model.filter] if isinstance(model.filter, str) else model.filter
 
 
 def activation_of(model: Network) -> Activation:

@@ -31,7 +31,8 @@ from mfgnn.measure.density import MarginalDensity
 from mfgnn.measure.lazy import why_no_kernel
 from mfgnn.measure.problem import Problem
 from mfgnn.model.fingerprints import Fingerprint
-from mfgnn.model.networks import MAX_DENSE_ENTRIES, Network, column_scales, without_fingerprint
+from mfgnn.model.networks import Network, column_scales, without_fingerprint
+from mfgnn.model.node_embeddings import MAX_DENSE_ENTRIES
 from mfgnn.progress import Progress
 from mfgnn.selection.candidates import Candidate, rounded
 from mfgnn.selection.least_squares import LeastSquares, RidgeFit
@@ -40,8 +41,7 @@ from mfgnn.solvers.lazy import random_features
 GRAPH_STRUCTURES = {"filter": ("sum", "sym"), "hops": ((0, 1),), "readout": ("sum", "mean")}
 NODE_STRUCTURES = {"filter": ("sym", "rw"), "hops": ((1,), (0,), (2,), (0, 1), (0, 1, 2))}
 # The hops that are tried next, for as long as that helps.
-_DEEPER: dict[tuple[int, ...], tuple[int, ...]]
-_DEEPER = {
+_DEEPER: dict[tuple[int, ...], tuple[int, ...]] = {
     (0, 1): (0, 1, 2),
     (0, 1, 2): (0, 1, 2, 3),
     (1,): (2,),

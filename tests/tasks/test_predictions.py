@@ -13,7 +13,7 @@ import scipy.stats
 import mfgnn as mf
 from mfgnn.embedding import embed as embedding
 from mfgnn.embedding.factors import embed_nodes
-from mfgnn.model import filters, networks
+from mfgnn.model import filters, node_embeddings
 from tests import dense_network
 from tests.own_parts import LazyWalk
 from tests.tasks.grid import random_graphs, random_nodes
@@ -79,7 +79,7 @@ def test_weighted_hops_agree_with_pytorch_geometric():
 @pytest.mark.parametrize("data", [NODES, SPARSE])
 def test_a_large_node_task_is_predicted_in_parts(data, monkeypatch):
     monkeypatch.setattr(embedding, "PART_ENTRIES", 50)
-    monkeypatch.setattr(networks, "_MAX_SPARSE_ENTRIES", 16)
+    monkeypatch.setattr(node_embeddings, "_MAX_SPARSE_ENTRIES", 16)
     data = data[::-1]
     cloud, expected = cloud_and_formula(mf.GCN(**OPTIONS), data)
     parts = list(embedding.embed_in_parts(cloud.model, data))
