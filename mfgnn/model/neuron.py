@@ -17,7 +17,7 @@ from mfgnn.arguments import choose, count, optional, positive, positive_finite
 from mfgnn.errors import InputError
 from mfgnn.graphs.schema import Scaling, Schema
 from mfgnn.model.message_passing import pool
-from mfgnn.model.networks import GCN, Network, join
+from mfgnn.model.networks import GCN, READOUTS, Network, join
 from mfgnn.model.priors import Prior
 from mfgnn.model.standardisation import checked_scaling
 from mfgnn.storage.settings import defaults
@@ -111,7 +111,7 @@ class Neuron:
             positive_finite("bound", self.bound)
         vars(self).update(
             depth=optional(functools.partial(count, least=0))("depth", self.depth),
-            readout=choose("readout", self.readout, ("mean", "sum")),
+            readout=choose("readout", self.readout, READOUTS),
             output_scale=optional(positive)("output_scale", self.output_scale),
             output_bound=optional(positive)("output_bound", self.output_bound),
             target_scaling=checked_scaling("target_scaling", self.target_scaling),

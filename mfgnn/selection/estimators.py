@@ -197,11 +197,12 @@ class _GibbsEstimator:
     def _new_graphs(self, graphs: Graphs) -> Dataset:
         check_is_fitted(self, "selection_")
         graphs = _listed(graphs)
-        # A fold can hold a rare node label that its training set lacks.
-        options = {"ignore_unknown_node_labels": True}
         # Zeros take the place of any labels that the graphs carry.
         like = dataclasses.replace(as_regression(self.selection_.problem.schema), targets=())
-        return self._as_dataset(graphs, np.zeros(len(graphs)), like=like, **options)
+        # A fold can hold a rare node label that its training set lacks.
+        return self._as_dataset(
+            graphs, np.zeros(len(graphs)), like=like, ignore_unknown_node_labels=True
+        )
 
     def _as_dataset(self, graphs: Graphs, labels: ArrayLike | None, **options: Any) -> Dataset:
         if isinstance(graphs := _listed(graphs), Dataset):

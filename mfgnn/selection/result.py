@@ -5,13 +5,12 @@ import dataclasses
 import numpy as np
 
 from mfgnn.arguments import count
+from mfgnn.embedding.base import squeeze_outputs
 from mfgnn.generalization.gap.linear_response import LinearResponse
 from mfgnn.generalization.influence import influences
 from mfgnn.graphs.base import Dataset
 from mfgnn.measure.base import Measure
-from mfgnn.measure.problem import (
-    Problem,
-)
+from mfgnn.measure.problem import Problem
 from mfgnn.report.tables import Table
 from mfgnn.selection.candidates import Candidate, command_flags
 from mfgnn.selection.fitted import FittedModel
@@ -96,9 +95,7 @@ class Selection:
         number, indices, shifts = count("number", number), [], []
         for each in influences(self.problem, self.measure, self.response, data):
             indices.append(np.argsort(-np.linalg.norm(each, axis=1), kind="stable")[:number])
-            shifts.append(
-                each[indices[-1]] if self.problem.num_outputs > 1 else each[indices[-1], 0]
-            )
+            shifts.append(squeeze_outputs(each[indices[-1]]))
         return self._indices[np.array(indices)], np.array(shifts)
 
     def __repr__(self) -> str:
