@@ -331,7 +331,8 @@ def response_on_host(
     for rank in RANKS + (_LARGEST_RANK,) * (problem.num_outputs > 1):
         matrix_of = functools.partial(LowRankResponse.of, covariance, rank=rank)
         response, matrix = _leave_one_out(problem, predictions, matrix_of, whole)
-        if isinstance(covariance, KernelSketch) or not needs_higher_rank(response, rank):
+        # Another rank than the one asked for is the only one that the covariance has.
+        if matrix.left.shape[-1] != rank or not needs_higher_rank(response, rank):
             break
     return response, matrix
 
