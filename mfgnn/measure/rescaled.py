@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mfgnn.arguments import optional, positive
 from mfgnn.arrays import Scalar, Tensor, is_traced, pytree
@@ -20,7 +19,7 @@ from mfgnn.graphs.schema import Schema
 from mfgnn.linalg.covariance import Covariance
 from mfgnn.measure.base import Measure, embedding_for, predict_in_parts
 from mfgnn.measure.gibbs import GibbsMeasure
-from mfgnn.model.networks import Network
+from mfgnn.model.networks import Network, has_input_scale
 from mfgnn.model.neuron import Model, Params
 
 
@@ -40,7 +39,7 @@ class Scales(NamedTuple):
         for name, scale in ("input_scale", input_scale), ("output_scale", output_scale):
             if not is_traced(scale):
                 optional(positive)(name, scale)
-        follows = np.arange(dimension) < dimension - (model.bias_scale is not None)
+        follows = has_input_scale(model, dimension)
         columns = 1.0 if input_scale is None else input_scale / model.input_scale
         output = 1.0 if output_scale is None else output_scale / model.output_scale
         return cls(jnp.where(follows, columns, 1).astype(jnp.float32), output)

@@ -420,10 +420,12 @@ def canonical_network(model: Network) -> Network:
 
 def column_scales(model: Network, dimension: int) -> Float[np.ndarray, " dim"]:
     """The factor on each column of z: the input scale, or for the constant its own, if any."""
-    scales = np.full(dimension, model.input_scale)
-    if model.bias_scale is not None:
-        scales[-1] = model.bias_scale
-    return scales
+    return np.where(has_input_scale(model, dimension), model.input_scale, model.bias_scale or 0.0)
+
+
+def has_input_scale(model: Network, dimension: int) -> np.ndarray:
+    """Marks the columns of z that the input scale multiplies."""
+    return np.arange(dimension) < dimension - (model.bias_scale is not None)
 
 
 def constant_feature(model: Network) -> float:
