@@ -139,13 +139,19 @@ class LazyMeasure(GibbsMeasure):
 
     def covariance(self, data: Dataset | Embedding) -> Covariance:
         embedding, density = embedding_for(self, data), self._law.density
+        features: FeatureMatrix
         if is_traced(embedding) or is_tracing():
             shape = _NUM_DRAWS, density.dimension
             latent = np.random.default_rng(0).standard_normal(shape, np.float32)
             features = pooled_features(density.model, embedding, density.to_hidden(latent))
-            return factor_covariance(density, features, 1 / _NUM_DRAWS)
-        factor = kernel_factor(embedding, density.prior_scale).matrix
-        return factor_covariance(density, StoredMatrix((factor.T,)))
+            variance = density.output.variance / _NUM_DRAWS
+        else:
+            features = StoredMatrix((kernel_factor(embedding, density.prior_scale).matrix.T,))
+            variance = density.output.variance
+        size = density.num_outputs
+        zeros = squeeze_outputs(namespace(features).zeros((features.shape[1], size)))
+        means = zeros if size > 1 else None
+        return Covariance(for_outputs(features, size), zeros, zeros + variance, means)
 
     def _draws(self, size: int, generator: np.random.Generator) -> Params:
         law = self._law.in_float64()
@@ -200,13 +206,3 @@ class LazyMeasure(GibbsMeasure):
 def measure_class(settings: Mapping[str, Any]) -> type[GibbsMeasure]:
     """The class whose ``to_stored`` gave these settings."""
     return LazyMeasure if settings.get("method") == "lazy" else GibbsMeasure
-
-
-def factor_covariance(
-    density: MarginalDensity, features: FeatureMatrix, scale: float = 1.0
-) -> Covariance:
-    """scale·σ²·U·Uᵀ for each output, where U is ``features``."""
-    size, numpy = density.num_outputs, namespace(features)
-    zeros = squeeze_outputs(numpy.zeros((features.shape[1], size)))
-    variances, means = zeros + scale * density.output.variance, zeros if size > 1 else None
-    return Covariance(for_outputs(features, size), zeros, variances, means)

@@ -18,9 +18,9 @@ from mfgnn.embedding.base import Embedding
 from mfgnn.embedding.embed import from_factors, with_types
 from mfgnn.embedding.factors import Factors
 from mfgnn.measure.density import Density, MarginalDensity
-from mfgnn.model.priors import Gaussian, Prior, num_coordinates
+from mfgnn.model.priors import Gaussian, num_coordinates
 
-# In fewer dimensions, nothing is gained.
+# In fewer dimensions, or unless they are at least halved, nothing is gained.
 _MIN_DIMENSION = 64
 
 
@@ -28,20 +28,14 @@ def reduced(density: Density, embedding: Embedding) -> tuple[Density, Embedding,
     """Both in the coordinates of B, and B as rank × dimension; or as they were, and None."""
     if not isinstance(density, MarginalDensity) or (factors := embedding.factors()) is None:
         return density, embedding, None
-    rank = reduced_dimension(density.prior, *factors.types.shape)
-    if rank == density.dimension:
+    rank, dimension = factors.types.shape
+    is_isotropic = isinstance(density.prior, Gaussian) and num_coordinates(density.prior) is None
+    if not is_isotropic or dimension < max(2 * rank, _MIN_DIMENSION):
         return density, embedding, None
     factors = factors.on_host()
     basis, coordinates = np.linalg.qr(factors.types.T)
     embedding = from_factors(Factors(coordinates.T, factors.pooling, factors.model))
     return dataclasses.replace(density, dimension=rank), embedding, basis.T.astype(np.float32)
-
-
-def reduced_dimension(prior: Prior, num_types: int, dimension: int) -> int:
-    """The length of a point: the number of types, if that at least halves it."""
-    is_isotropic = isinstance(prior, Gaussian) and num_coordinates(prior) is None
-    is_worthwhile = dimension >= max(2 * num_types, _MIN_DIMENSION)
-    return num_types if is_isotropic and is_worthwhile else dimension
 
 
 def project(factors: Factors, basis: Tensor) -> Embedding:

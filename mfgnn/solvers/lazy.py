@@ -215,7 +215,7 @@ def solve_lazily(
         outcome = _UNSOLVED
     elif not errors.largest <= tolerance * state.scale:
         outcome = _INEXACT_KERNEL if of_kernel > of_scale else _NOT_LAZY
-    if outcome.has_errors and tail_share(density, ridges) > _MAX_TAIL_SHARE:
+    if outcome.has_errors and _tail_share(density, ridges) > _MAX_TAIL_SHARE:
         outcome = _FAR_MODE
     kind = "exact" if factor.is_exact else "approximate"
     details = f"{kind} kernel of rank {factor.matrix.shape[1]:,}"
@@ -270,7 +270,7 @@ def _higher_orders(
     return shift, abs(float(excess))
 
 
-def tail_share(density: MarginalDensity, ridges: RidgeSum, seed: int = 0) -> float:
+def _tail_share(density: MarginalDensity, ridges: RidgeSum) -> float:
     """The largest σ²·|s(u)|²/(|x|² + 1) that a search finds, for u at latent points x.
 
     A small KL does not make a measure lazy. θ is nearly orthogonal to the features of typical
@@ -298,7 +298,7 @@ def tail_share(density: MarginalDensity, ridges: RidgeSum, seed: int = 0) -> flo
         slope = gradient * density.jacobian(latent) - latent / squares[:, None]
         return np.log(squared_norm(sums) / squares) / 2, slope
 
-    starts = np.random.default_rng(seed).standard_normal((_NUM_STARTS, density.dimension))
+    starts = np.random.default_rng(0).standard_normal((_NUM_STARTS, density.dimension))
     starts *= np.geomspace(1, 16, _NUM_STARTS)[:, None]
     # Steps of the size of a start, and not of 1.
     unit = 2 * math.sqrt(density.dimension)
