@@ -57,6 +57,13 @@ def run_command(parse: Callable[[], Options], execute: Callable[[Options], objec
             return INTERRUPTED if interrupted else BAD_INPUT
 
 
+def warn_of_unused(**flags: object) -> None:
+    """Of these flags, each of which sets the split, the first that is given overrides the rest."""
+    given = [f"--{name.replace('_', '-')}" for name, value in flags.items() if value is not None]
+    for flag in given[1:]:
+        notify(f"warning: {flag} is not used, because {given[0]} sets the split.")
+
+
 @contextlib.contextmanager
 def printed_after_saving(tables: Sequence["Table"], text: str = "") -> Iterator[None]:
     """Prints the results after the block that saves them, so that one failure cannot lose both."""

@@ -12,6 +12,7 @@ import mfgnn as mf
 from mfgnn import saving
 from mfgnn.cli import results
 from mfgnn.cli.commands import Fit
+from mfgnn.cli.console import warn_of_unused
 from mfgnn.cli.evaluation import Evaluation, Fold, evaluate
 from mfgnn.errors import InputError
 from mfgnn.generalization.bounds.assumptions import checked_delta
@@ -101,6 +102,7 @@ def execute(flags: Fit) -> None:
 
 def _split(flags: Fit, key: jax.Array) -> Split:
     data, stratify = flags.load(), not flags.no_stratify
+    warn_of_unused(folds=flags.folds, test=flags.test, train_fraction=flags.train_fraction)
     if flags.folds is not None:
         return split_into_folds(data, flags.folds, key)
     if flags.test is not None:

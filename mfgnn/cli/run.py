@@ -19,6 +19,7 @@ from mfgnn.cli.commands import (
     Run,
     integrator_named,
 )
+from mfgnn.cli.console import warn_of_unused
 from mfgnn.dynamics.choice import integrator_name
 from mfgnn.dynamics.interrupts import on_first_process
 from mfgnn.errors import InputError
@@ -105,6 +106,7 @@ def _load(flags: Run, checkpoint: Path | None) -> Dataset:
 
 
 def _split(flags: Run, data: Dataset, key: jax.Array) -> Split:
+    warn_of_unused(test=flags.test, train_fraction=flags.train_fraction)
     if flags.test is None:
         return choose_split(
             data,

@@ -64,7 +64,8 @@ def _coupling(problem: Problem, head: Network) -> tuple[float, float]:
         draws = generator.uniform(*problem.prior.walls, draws.shape)
     hidden, raw = split(draws.astype(np.float32), size)
     spread = output_weight_on_host(head, raw).var(axis=0).max()
-    variances = spread * np.square(pooled_outputs(problem.embedding, hidden)).mean(axis=1)
+    features = pooled_outputs(problem.embedding, hidden, once=True)
+    variances = spread * np.square(features).mean(axis=1)
 
     labels, weights = np.asarray(problem.labels), np.asarray(problem.weights)
     silent = np.zeros((len(labels), size) if size > 1 else len(labels), np.float32)

@@ -9,7 +9,9 @@ References:
     compression", arXiv:2304.14793.
 """
 
+import dataclasses
 import functools
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -28,12 +30,16 @@ from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.model.networks import Network
 from mfgnn.model.neuron import Neuron, Params
 
-# Above this share of the nodes, one large graph is slower than whole graphs in small batches.
+# A colour costs about twice what a node does: it takes two passes, and has more edges.
 _MAX_SHARE = 0.5
 # The check moves draws of ``init`` by this much, since a layer may start at zero.
 _PERTURBATIONS = (0.1, 0.5)
 # Relative to the largest value. Sums in another order differ by a hundred times less.
 _TOLERANCE = 1e-4
+
+# The colours of the neurons that have passed the check. A search tries each at many output scales.
+_CHECKED: weakref.WeakKeyDictionary[Dataset, dict[Neuron, tuple[np.ndarray, np.ndarray]]]
+_CHECKED = weakref.WeakKeyDictionary()
 
 
 @pytree
@@ -86,11 +92,15 @@ def embed_colours(model: Neuron, data: Dataset) -> Colours | None:
     """None if that saves too little. Raises an `InputError` if the neuron is not as it says."""
     assert model.depth is not None
     graphs, sizes = dense_graphs(data), data.example_sizes
-    members, colours = refine(graphs, model.depth)
+    checked = _CHECKED.setdefault(data, {})
+    unscaled = dataclasses.replace(model, output_scale=model.output_scale and 1.0)
+    members, colours = checked.get(unscaled) or refine(graphs, model.depth)
     if len(members) == len(colours):
         return None
     quotient = batch_of_nodes(model, _quotient(graphs, members, colours), np.arange(len(members)))
-    _check(quotient, batch_of_nodes(model, graphs, np.arange(len(colours))), colours)
+    if unscaled not in checked:
+        _check(quotient, batch_of_nodes(model, graphs, np.arange(len(colours))), colours)
+        checked[unscaled] = members, colours
     if len(members) > _MAX_SHARE * len(colours):
         return None
     weights = np.repeat(1 / sizes if model.readout == "mean" else np.ones(len(sizes)), sizes)

@@ -17,13 +17,8 @@ from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.nodes import NodeDataset
 from mfgnn.graphs.scaling import Values
 from mfgnn.model.activations import values_and_slopes
-from mfgnn.model.networks import (
-    Network,
-    NodeEmbeddings,
-    activate_on_host,
-    activation_of,
-    fingerprint_size,
-)
+from mfgnn.model.networks import Network, activate_on_host, activation_of, fingerprint_size
+from mfgnn.model.node_embeddings import NodeEmbeddings
 from mfgnn.work import evaluation_work, spend
 
 # Up to these dimensions, products written out by hand fuse with the activation and beat a matmul:
@@ -187,9 +182,10 @@ _LATEST: weakref.WeakKeyDictionary[Dataset, NodeEmbeddings] = weakref.WeakKeyDic
 
 
 def _node_embeddings(model: Network, data: Dataset) -> NodeEmbeddings:
-    latest = list(_LATEST.values())
+    earlier = next((x for x in _LATEST.values() if x.filters_like(model, data.graphs)), None)
+    # Any other powers are freed before the new ones are computed.
     _LATEST.clear()
-    embeddings = NodeEmbeddings(model, data.graphs, latest)
+    embeddings = NodeEmbeddings(model, data.graphs, earlier)
     if isinstance(data, NodeDataset):
         _LATEST[data] = embeddings
     return embeddings

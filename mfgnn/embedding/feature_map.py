@@ -71,7 +71,7 @@ class FeatureMap(Embedding):
         def on_tile(tile: tuple[Hidden, PerParticle], masses: Masses) -> PerType:
             return self._activations(*tile).sum_over_particles(masses[:, None] * tile[1])
 
-        weights, size = self._weights(params), particles_per_tile(self.cost)
+        weights, size = self._weights(params), particles_per_tile(self.cost, summed=True)
         pooled = self._pool(sum_tiles(on_tile, weights, masses, size))
         return self._with_intercept(pooled, masses[:, None] * weights[1])
 
@@ -82,7 +82,7 @@ class FeatureMap(Embedding):
         in_output, in_hidden = map_tiles(
             lambda tile: self._activations(*tile).gradients(self.types, tile[1], on_types),
             weights,
-            particles_per_tile(self.cost),
+            particles_per_tile(self.cost, summed=True),
         )
         in_output = self._with_intercept(in_output, cotangent)
         # The potential is linear in A.
@@ -145,9 +145,9 @@ class FeatureMap(Embedding):
         return self._stored_activations(hidden)
 
     def _stored_activations(self, hidden: Hidden, particles_last: bool = False) -> "_Activations":
-        # The vector units run along the last axis, so the longer one goes there. Either layout
-        # alone takes up to 1.4 times as long.
-        particles_last |= len(hidden) >= self.cost
+        # The vector units run along the last axis. With the types there, the sums over them have
+        # short rows and take up to twice as long, so that layout is only for few particles.
+        particles_last |= len(hidden) >= min(self.cost, tile_sizes().particles_last)
         sides = [self.types, transposed(hidden)]
         if particles_last and len(self.types) <= WRITTEN_OUT_DIMENSION:
             # Or every type would read the particles with a stride, 1.8 times as slowly.

@@ -75,17 +75,17 @@ def one_off(
     return _Compiled(embedding)
 
 
-def host_outputs(embedding: Embedding, params: Params) -> np.ndarray:
+def host_outputs(embedding: Embedding, params: Params, *, once: bool = False) -> np.ndarray:
     """`Embedding.outputs` for any number of particles, on the host. It may be read-only."""
-    # Callers often come back with further tiles.
-    num_evaluations = max(count_particles(params), _TYPICAL_OUTPUTS)
+    # Unless they say otherwise, callers come back with further tiles.
+    num_evaluations = None if once else max(count_particles(params), _TYPICAL_OUTPUTS)
     return np.asarray(one_off(embedding, params, num_evaluations).outputs(params))
 
 
-def pooled_outputs(embedding: Embedding, hidden: Tensor) -> np.ndarray:
+def pooled_outputs(embedding: Embedding, hidden: Tensor, *, once: bool = False) -> np.ndarray:
     """H(u) as examples × particles in float64, for a model with output weights."""
     assert embedding.head is not None
-    outputs = host_outputs(embedding, join(np.asarray(hidden), 1.0))[:, 0]
+    outputs = host_outputs(embedding, join(np.asarray(hidden), 1.0), once=once)[:, 0]
     return outputs.astype(float) / unit_weight(embedding.head)
 
 

@@ -1,5 +1,6 @@
 """Loops over tiles of particles, and the tile sizes that suit the hardware."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,6 +21,10 @@ _MAX_ACTIVATIONS = 2**31
 class TileSizes(NamedTuple):
     tile: int
     """Activations in one tile of particles."""
+    summed: int
+    """The same in a pass of a built-in network that keeps only sums."""
+    particles_last: float
+    """From so many particles in a tile, they are its last axis even if the types are more."""
     stored: int
     """Activations that are worth storing from the prediction to the pullback."""
     batch_nodes: int
@@ -36,9 +41,11 @@ class TileSizes(NamedTuple):
     """Activations that the device computes while the host fits a skeleton."""
 
 
-# A tile takes 2 MB, about a core's cache.
+# A tile takes 2 MB, about a core's cache. Sums take a larger one, which two cores can share.
 _CPU = TileSizes(
     tile=2**17,
+    summed=2**19,
+    particles_last=32,
     stored=2**21,
     batch_nodes=256,
     concurrent_batches=2,
@@ -50,6 +57,8 @@ _CPU = TileSizes(
 # Chosen on an H100, which computes about 3·10¹¹ activations of a force in a second.
 _ACCELERATOR = TileSizes(
     tile=2**26,
+    summed=2**26,
+    particles_last=math.inf,
     stored=2**27,
     batch_nodes=2**14,
     concurrent_batches=1,
@@ -76,13 +85,13 @@ def particles_per_deep_tile(size: int) -> int:
     return 1 << (max(fitting, 1).bit_length() - 1)
 
 
-def particles_per_tile(size: int, *, minimum: int = 8) -> int:
+def particles_per_tile(size: int, *, minimum: int = 8, summed: bool = False) -> int:
     """The power of two that fills a tile when each particle has ``size`` activations.
 
     The ``minimum`` gives way where it would take more memory than an accelerator's tile.
     """
-    size = max(size, 1)
-    fitting = max(tile_sizes().tile // size, min(minimum, _ACCELERATOR.tile // size), 1)
+    size, room = max(size, 1), tile_sizes().summed if summed else tile_sizes().tile
+    fitting = max(room // size, min(minimum, _ACCELERATOR.tile // size), 1)
     return 1 << (fitting.bit_length() - 1)
 
 

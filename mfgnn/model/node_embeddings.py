@@ -28,32 +28,32 @@ class NodeEmbeddings:
     stay sparse, and are multiplied by the wanted rows of Gᵏ. PageRank has no sparse rows, so it is
     applied to all nodes.
 
-    ``latest`` may hold an earlier instance, which is taken out. If it filtered the same features in
-    the same way, this one goes on from its powers.
+    Given an ``earlier`` instance that `filters_like` this one, it goes on from those powers.
     """
 
     def __init__(
-        self,
-        model: "Network",
-        graphs: jraph.GraphsTuple,
-        latest: list["NodeEmbeddings"] | None = None,
+        self, model: "Network", graphs: jraph.GraphsTuple, earlier: "NodeEmbeddings | None" = None
     ) -> None:
         self._model, self._graphs, graph_filter = model, graphs, filter_of(model)
         self._is_local = is_local(graph_filter)
         self._is_sparse = self._is_local and scipy.sparse.issparse(graphs.nodes)
-        self._filter, self._features, known = self._start(latest or [])
+        self._filter, self._features, known = earlier._progress() if earlier else self._start()
         whole = [0, *(hop - self._is_local for hop in model.hops if hop and not self._is_sparse)]
         self._filtered = filter_powers(host_product(graph_filter, self._filter), known, whole)
 
-    def _start(
-        self, latest: list["NodeEmbeddings"]
-    ) -> tuple[scipy.sparse.csr_array, np.ndarray, dict[int, np.ndarray]]:
+    def filters_like(self, model: "Network", graphs: jraph.GraphsTuple) -> bool:
+        """Whether that network would filter the same features in the same way."""
+        names = "__class__", "filter", "weight_scale", "feature_scaling", "degree_bins"
+        is_alike = (getattr(self._model, name) == getattr(model, name) for name in names)
+        return graphs is self._graphs and all(is_alike)
+
+    def _progress(self) -> tuple[scipy.sparse.csr_array, np.ndarray, dict[int, np.ndarray]]:
         """The matrix of the filter, F, and the powers that are known."""
+        return self._filter, self._features, self._filtered
+
+    def _start(self) -> tuple[scipy.sparse.csr_array, np.ndarray, dict[int, np.ndarray]]:
+        """`_progress` before any filtering."""
         model, graphs, nodes = self._model, self._graphs, self._graphs.nodes
-        if latest and latest[0]._graphs is graphs and _filters_alike(latest[0]._model, model):
-            earlier = latest.pop()
-            return earlier._filter, earlier._features, earlier._filtered
-        latest.clear()
         if not self._is_local and scipy.sparse.issparse(nodes):
             if math.prod(nodes.shape) > MAX_DENSE_ENTRIES:
                 raise InputError(
@@ -95,8 +95,3 @@ class NodeEmbeddings:
             halves = rows[: size // 2], rows[size // 2 :]
             return np.concatenate([self._sparse_hops(half, hops) for half in halves])
         return self._sparse_hops(rows @ self._filter, hops - 1)
-
-
-def _filters_alike(first: "Network", second: "Network") -> bool:
-    names = "__class__", "filter", "weight_scale", "feature_scaling", "degree_bins"
-    return all(getattr(first, name) == getattr(second, name) for name in names)

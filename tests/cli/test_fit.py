@@ -173,8 +173,9 @@ def test_fitting_needs_labels(fitted, tmp_path):
 def test_folds_predict_every_graph_once_with_a_real_target(tmp_path):
     data, counts = chains(0, 60)
     source, out = write_tu(tmp_path / "chains", data, counts), tmp_path / "out"
-    done = command("fit", source, FIXED, "--regression --folds 3 --quiet --out", out)
+    done = command("fit", source, FIXED, "--regression --folds 3 --train-fraction 0.5 --out", out)
     assert done.returncode == 0, done.stderr
+    assert "--train-fraction is not used, because --folds sets the split" in done.stderr
     summary, table = (
         json.loads((out / "summary.json").read_text()),
         rows((out / "predictions.csv").read_text()),

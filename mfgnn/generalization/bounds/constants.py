@@ -26,6 +26,7 @@ from mfgnn.model.filters import (
     Filter,
     NormLimit,
     filter_matrix,
+    filter_of,
     host_product,
     is_local,
     row_sum_limit,
@@ -37,7 +38,6 @@ from mfgnn.model.networks import (
     Network,
     activation_of,
     column_scales,
-    filter_of,
     fingerprint_size,
     split,
 )

@@ -27,6 +27,7 @@ from mfgnn.generalization.gap.refits import (
     Sample,
     fit_once,
     tuned,
+    untuned,
 )
 from mfgnn.graphs.base import Dataset
 from mfgnn.graphs.generators import Source
@@ -161,7 +162,7 @@ class Compressor:
         cls, learner: Learner, pilot: Problem, key: jax.Array
     ) -> "Compressor | None":
         """None, unless tuning found a skeleton for ``pilot`` and one fit repays making one."""
-        if (settings := compression(learner)) is None:
+        if (settings := compression(untuned(learner))) is None:
             return None
         tolerance, num_evaluations = settings
         exact, skeleton = pilot.embedding, learner.prepare(pilot).embedding

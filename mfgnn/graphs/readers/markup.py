@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 from mfgnn.errors import InputError
 from mfgnn.graphs.options import Options
 from mfgnn.graphs.raw import RawGraphs
-from mfgnn.graphs.readers import files
+from mfgnn.graphs.readers import files, tables
 from mfgnn.graphs.readers.delimited import is_number
 
 DESCRIPTION = "a .graphml or .gml file"
@@ -68,7 +68,7 @@ def read(path: Path, options: Options) -> RawGraphs:
         relations.Tables(nodes, edges),
         dataclasses.replace(options, id_column=_ID, source_column=_SOURCE, target_column=_TARGET),
         source=str(path),
-        name=Path(path.name.removesuffix(".gz")).stem,
+        name=tables.stem(path),
         directed=graph.directed,
     )
 
