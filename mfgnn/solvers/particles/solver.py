@@ -286,10 +286,13 @@ class ParticleSolver:
         sample, noise, allowed = estimate.sample, estimate.noise, self._allowed(estimate.sample)
         own, other = _values(sample, alpha), check or _Values()
         lag = np.max(np.abs(own.predictions - other.predictions))
+        # Two values of the KL can agree by chance, but not all predictions at once. They show by
+        # what factor the noise is underestimated.
+        understated = lag / noise.predictions if 0 < noise.predictions < lag < math.inf else 1.0
         errors = Errors(
             predictions=max(noise.predictions, lag) + estimate.mode_shift,
             objective=max(noise.objective, abs(own.objective - other.objective)),
-            kl=max(noise.kl, abs(own.kl - other.kl)),
+            kl=max(understated * noise.kl, abs(own.kl - other.kl)),
         )
         objective_allowed = max(allowed, self.tolerance * abs(own.objective))
         if estimate.failure or check is None:
