@@ -17,7 +17,9 @@ import mfgnn as mf
 from mfgnn.arguments import count, optional, positive
 from mfgnn.cli import results
 from mfgnn.cli.commands import Gibbs, integrator_named
-from mfgnn.diagnostics import Diagnosis, Observer, diagnose
+from mfgnn.diagnostics import Diagnosis, Observer
+from mfgnn.diagnostics.diagnosis import diagnose_with
+from mfgnn.diagnostics.observer import restricted
 from mfgnn.diagnostics.verdicts import ALLOWED_SPREADS, CANNOT_TELL, NO, NOT_COMPUTED, YES
 from mfgnn.dynamics.choice import integrator_name
 from mfgnn.errors import InputError
@@ -161,9 +163,10 @@ def _measure(
     ]
     measured = []
     with Progress("Measuring distances", len(clouds) + 1, enabled=not flags.quiet) as bar:
-        distances = diagnose(problem, run.measure, exact, key=measure_key)
+        observer = Observer(problem, exact, key=measure_key)
+        distances = diagnose_with(observer, run.measure)
         names = [name for name, each in distances.items() if each.verdict != NOT_COMPUTED]
-        observer = Observer(problem, exact, key=measure_key, only=names)
+        observer = restricted(observer, names)
         for cloud in clouds:
             measured.append(jax.device_get(observer(cloud)))
             bar.update(len(measured) + 1)

@@ -120,7 +120,14 @@ def diagnose(
 
         Nitanda, Wu and Suzuki, "Convex analysis of the mean field Langevin dynamics", AISTATS 2022.
     """
-    observer = Observer(problem, exact, key=key, only=only)
+    return diagnose_with(Observer(problem, exact, key=key, only=only), cloud, num_draws)
+
+
+def diagnose_with(
+    observer: Observer, cloud: ParticleCloud, num_draws: int = NUM_DRAWS
+) -> Diagnosis:
+    """`diagnose` with the distances, and the exact samples, of an observer."""
+    problem = observer._problem
     check_cloud(problem, cloud)
     num_draws = count("num_draws", num_draws, least=2)
     if not in_support(problem.prior, cloud.params):

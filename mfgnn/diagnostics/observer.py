@@ -1,5 +1,6 @@
 """A cloud's distances from the Gibbs measure, as a pure JAX function."""
 
+import copy
 from collections.abc import Iterable
 
 import jax
@@ -122,6 +123,13 @@ class Observer:
             drawn_params(cloud, self._draw_key) if set(OF_PARTICLES) & set(own) else cloud.params
         )
         return to_exact(self._problem, self._reference, predictions, drawn, self._key, own)
+
+
+def restricted(observer: Observer, names: Iterable[str]) -> Observer:
+    """An observer of some of its distances, which shares its exact samples."""
+    narrow = copy.copy(observer)
+    narrow._names = tuple(names)
+    return narrow
 
 
 def fit_of_cloud(problem: Problem, cloud: ParticleCloud) -> Fit:

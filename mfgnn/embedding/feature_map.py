@@ -27,7 +27,7 @@ from mfgnn.embedding.factors import (
     inner_products,
     transposed,
 )
-from mfgnn.embedding.tiles import map_tiles, particles_per_tile, sum_tiles, tile_sizes
+from mfgnn.embedding.tiles import map_tiles, particles_per_sum, sum_tiles, tile_sizes
 from mfgnn.model.activations import with_slopes
 from mfgnn.model.networks import Network, constant_feature, join, split
 
@@ -71,7 +71,7 @@ class FeatureMap(Embedding):
         def on_tile(tile: tuple[Hidden, PerParticle], masses: Masses) -> PerType:
             return self._activations(*tile).sum_over_particles(masses[:, None] * tile[1])
 
-        weights, size = self._weights(params), particles_per_tile(self.cost, summed=True)
+        weights, size = self._weights(params), particles_per_sum(self.cost)
         pooled = self._pool(sum_tiles(on_tile, weights, masses, size))
         return self._with_intercept(pooled, masses[:, None] * weights[1])
 
@@ -82,7 +82,7 @@ class FeatureMap(Embedding):
         in_output, in_hidden = map_tiles(
             lambda tile: self._activations(*tile).gradients(self.types, tile[1], on_types),
             weights,
-            particles_per_tile(self.cost, summed=True),
+            particles_per_sum(self.cost),
         )
         in_output = self._with_intercept(in_output, cotangent)
         # The potential is linear in A.

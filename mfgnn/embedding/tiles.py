@@ -16,6 +16,8 @@ from mfgnn.model.neuron import Params, count_particles
 BYTES_PER_ACTIVATION = 16
 # So that the entries of any one array can be counted in 32 bits.
 _MAX_ACTIVATIONS = 2**31
+# The fewest particles that fill a CPU's vector units, and a tile whose products XLA does not split.
+_CPU_PARTICLES_LAST, _SUMMED_ON_ONE_CORE = 32, 2**16
 
 
 class TileSizes(NamedTuple):
@@ -45,7 +47,7 @@ class TileSizes(NamedTuple):
 _CPU = TileSizes(
     tile=2**17,
     summed=2**19,
-    particles_last=32,
+    particles_last=_CPU_PARTICLES_LAST,
     stored=2**21,
     batch_nodes=256,
     concurrent_batches=2,
@@ -85,12 +87,20 @@ def particles_per_deep_tile(size: int) -> int:
     return 1 << (max(fitting, 1).bit_length() - 1)
 
 
-def particles_per_tile(size: int, *, minimum: int = 8, summed: bool = False) -> int:
+def particles_per_sum(size: int) -> int:
+    """`particles_per_tile` for a pass of a built-in network that keeps only sums."""
+    # XLA splits a larger product among threads. If each core is a device, that doubles its time.
+    is_one_core = backend() == "cpu" and jax.sharding.get_abstract_mesh().manual_axes
+    room = _SUMMED_ON_ONE_CORE if is_one_core else tile_sizes().summed
+    return particles_per_tile(size, minimum=_CPU_PARTICLES_LAST, room=room)
+
+
+def particles_per_tile(size: int, *, minimum: int = 8, room: int | None = None) -> int:
     """The power of two that fills a tile when each particle has ``size`` activations.
 
     The ``minimum`` gives way where it would take more memory than an accelerator's tile.
     """
-    size, room = max(size, 1), tile_sizes().summed if summed else tile_sizes().tile
+    size, room = max(size, 1), room or tile_sizes().tile
     fitting = max(room // size, min(minimum, _ACCELERATOR.tile // size), 1)
     return 1 << (fitting.bit_length() - 1)
 
