@@ -90,9 +90,9 @@ def test_skeletons_do_not_change_the_terms_on_a_generator():
     )
     problem = mf.Problem(source.sample(KEY, 2), mf.GCN(), 100.0)
     fixed = {"num_particles": 256, "num_steps": 960, "step_size": 0.2}
-    assert Replicates(problem, mf.Langevin(**fixed), source, 200, 4, KEY)._compressor
-    tuned = Tuned(mf.Langevin(**fixed).tune(problem.replace(data=source.sample(KEY, 200)), KEY))
-    assert Replicates(problem, tuned, source, 200, 4, KEY)._compressor
+    replicates = Replicates(problem, mf.Langevin(**fixed), source, 200, 4, KEY)
+    assert replicates._compressor
+    assert Replicates(problem, Tuned(replicates.learner), source, 200, 4, KEY)._compressor
     fast, exact = (
         mf.gap.compare(
             problem, mf.Langevin(**fixed, skeleton_tolerance=tolerance), source, **options
