@@ -324,6 +324,7 @@ class Simulation:
 
     @property
     def done(self) -> bool:
+        """Whether `_assess` or the callback stopped the run, or it diverged or met its limit."""
         state = self.state
         is_stopped = self._is_stopped or self.is_called_off
         return is_stopped or not state.is_finite or state.step >= self.settings.limit

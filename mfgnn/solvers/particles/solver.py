@@ -216,6 +216,7 @@ class ParticleSolver:
                 start = None
                 report(sampler)
             pool = self._pool(sampler, report)
+            # None if the search fails, the same sample if no mode is missed, or else a new sample.
             start = sampler.with_missed_modes(pool.sample, self._precision)
             if start is None:
                 sampler.release_pool()
@@ -240,11 +241,13 @@ class ParticleSolver:
             report(sampler, f", {sample.size:,} particles, error {noise:.1e}")
             excess = noise / (_NOISE_SHARE * self._allowed(sample))
             if self._is_narrow(sample):
+                # About √2, so that the pool at least doubles.
                 excess = max(excess, 1.4)
             stagnates = sampler.has_moved and last and noise > 0.9 * last.noise.predictions
             if not excess > 1 or clouds == limit or stagnates:
                 return pool
             clouds, last = math.ceil(clouds * np.clip(1.1 * excess**2, 2, 8)), pool
+            # A last, small increase would hardly lower the error.
             clouds = limit if 1.5 * clouds > limit else clouds
 
     def _with_errors(self, sampler: Sampler, sample: Sample) -> _Estimate:
